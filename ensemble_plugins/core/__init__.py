@@ -1,0 +1,1 @@
+"""The maths, on torch alone. Private: use it through the three adapters."""

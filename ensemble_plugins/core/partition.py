@@ -1,0 +1,39 @@
+"""Which channels of a layer belong to which member."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from ensemble_plugins.core.checks import MAX_MEMBERS, check_count
+
+
+def split_sizes(width: int, shares: Sequence[float]) -> tuple[int, ...]:
+    """Cut ``width`` channels into parts proportional to ``shares``.
+
+    >>> split_sizes(512, [1, 2, 3])
+    (85, 171, 256)
+    """
+    check_count("members", len(shares), MAX_MEMBERS)
+    if min(shares) <= 0:
+        raise ValueError(f"every member's share must be positive, got {tuple(shares)}")
+    ends = [round(width * end / sum(shares)) for end in accumulate(shares)]
+    sizes = tuple(end - start for start, end in zip([0, *ends], ends, strict=False))
+    if min(sizes) < 1:
+        raise ValueError(
+            f"{width} channels are too few for {len(shares)} members: use fewer members"
+        )
+    return sizes
+
+
+def member_slices(width: int, shares: Sequence[float], overlap: float = 0.0) -> list[slice]:
+    """Return each member's channels. ``overlap`` widens a group by that share of its size.
+
+    >>> member_slices(8, [1, 1], overlap=0.5)
+    [slice(0, 6, None), slice(2, 8, None)]
+    """
+    sizes = split_sizes(width, shares)
+    slices = []
+    for size, end in zip(sizes, accumulate(sizes), strict=True):
+        widened = min(width, round(size * (1 + overlap)))
+        start = min(max(0, end - size - (widened - size) // 2), width - widened)
+        slices.append(slice(start, start + widened))
+    return slices

@@ -1,0 +1,1 @@
+"""Reading images and lists, and atomic writes. Private, and imports no host."""
