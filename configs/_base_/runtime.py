@@ -1,0 +1,7 @@
+"""What every shipped config shares."""
+
+data_root = None  # --data
+default_scope = "mmengine"
+default_hooks = dict(logger=dict(type="LoggerHook", interval=10, ignore_last=False))
+randomness = dict(seed=0)
+test_cfg = dict(type="TestLoop")

@@ -1,0 +1,104 @@
+"""The arguments of every command."""
+
+import argparse
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ensemble_plugins import __version__
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(allow_abbrev=False, **kwargs)  # a later flag must not break a script
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def _add_run_options(parser: argparse.ArgumentParser, *, resumes: bool = False) -> None:
+    add = parser.add_argument
+    add("config", help="a config file, or a name that `configs` lists")
+    add("--data", type=Path, metavar="DIR", help="the data set")
+    add("--work-dir", type=Path, metavar="DIR", help="for results (default: under work_dirs/)")
+    add("--cfg-options", nargs="+", action="extend", default=[], metavar="K=V", help="overrides")
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument("--overwrite", action="store_true", help="replace earlier results")
+    if resumes:
+        existing.add_argument("--resume", action="store_true", help="continue a stopped run")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="ensemble-plugins",
+        description="The gain of an ensemble at the inference cost of one model.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str, *, computes: bool = True) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=purpose, description=purpose)
+        if computes:
+            added.add_argument("--device", help="cpu, cuda, cuda:1, ... (default: a GPU if any)")
+        return added
+
+    train = command("train", "train and test a config; write final.pth and metrics.json")
+    _add_run_options(train, resumes=True)
+    train.add_argument("--seed", type=int, metavar="N", help="default: the config's, or 0")
+    train.add_argument("--amp", action="store_true", help="train in mixed precision")
+
+    test = command("test", "test a checkpoint; write metrics.json")
+    _add_run_options(test)
+    test.add_argument("checkpoint", type=Path)
+
+    compare = command("compare", "train a config and its baseline; write report.html")
+    _add_run_options(compare)
+    compare.add_argument("--seeds", type=int, default=3, metavar="N", help="default: 3")
+    compare.add_argument("--split", choices=("val", "test"), default="test", help="default: test")
+
+    export = command("export", "write a model that runs without this package", computes=False)
+    export.add_argument("checkpoint", type=Path)
+    export.add_argument("out_dir", type=Path, help="a new or empty folder")
+    export.add_argument("--onnx", action="store_true", help="also write and check model.onnx")
+
+    predict = command("predict", "print each image's label or boxes as a line of JSON")
+    predict.add_argument("checkpoint", type=Path)
+    predict.add_argument("images", type=Path, nargs="+", metavar="IMAGE_OR_DIR")
+    predict.add_argument("--draw", type=Path, metavar="DIR", help="a new folder for pictures")
+
+    embed = command("embed", "write the vectors of a folder's images")
+    embed.add_argument("checkpoint", type=Path)
+    embed.add_argument("image_dir", type=Path)
+    embed.add_argument("out", type=Path, help="a new .npz file, for the arrays vectors and paths")
+
+    index = command("index", "build a searchable gallery, or bring one up to date")
+    index.add_argument("checkpoint", type=Path)
+    index.add_argument("image_dir", type=Path)
+    index.add_argument("index_dir", type=Path)
+    index.add_argument(
+        "--factory", help="a faiss index-factory string (default: the index's own, or exact)"
+    )
+
+    search = command("search", "print each image's nearest neighbours as a line of JSON")
+    search.add_argument("index_dir", type=Path)
+    search.add_argument("images", type=Path, nargs="+", metavar="IMAGE_OR_DIR")
+    search.add_argument("-k", "--k", type=int, default=5, help="neighbours (default: 5)")
+    search.add_argument("--params", default="", help="faiss search settings, such as nprobe=32")
+    search.add_argument("--draw", type=Path, metavar="DIR", help="a new folder for pictures")
+
+    score = command("score", "score any detector's output files", computes=False)
+    benchmarks = score.add_subparsers(dest="benchmark", required=True)
+    fddb = benchmarks.add_parser("fddb", help="true-positive rates on FDDB")
+    fddb.add_argument("--data", type=Path, required=True, metavar="DIR", help="FDDB as distributed")
+    fddb.add_argument("--folds", nargs="+", default=[], metavar="N", help="default: 1 to 10")
+    fddb.add_argument("detections", nargs="*", help="files, or folders of .txt files")
+    wider = benchmarks.add_parser("widerface", help="average precision on WIDER FACE")
+    wider.add_argument("--data", type=Path, required=True, metavar="DIR", help="the .mat files")
+    wider.add_argument("predictions", type=Path, help="a folder per event, a file per image")
+
+    run = command("run", "run a host's own script with the plugins active", computes=False)
+    run.add_argument("script", help="a path, or mmdet::train.py for a tool in mmdet's wheel")
+    run.add_argument("arguments", nargs=argparse.REMAINDER)
+
+    command("configs", "list the shipped configs", computes=False)
+    command("doctor", "check what is installed, and say how to fix it", computes=False)
+    return parser

@@ -1,0 +1,46 @@
+"""Running a host's own script with the plugins active."""
+
+import ast
+import runpy
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+
+def _locate(script: str) -> Path:
+    path = Path(script)
+    if script.startswith("mmdet::"):
+        spec = find_spec("mmdet")
+        if spec is None or spec.origin is None:
+            raise ModuleNotFoundError(name="mmdet")
+        path = Path(spec.origin).parent / ".mim" / "tools" / script.removeprefix("mmdet::")
+    if not path.is_file():
+        raise FileNotFoundError(f"no script at {path}: check the path")
+    return path
+
+
+def _imported_packages(path: Path) -> set[str]:
+    try:
+        nodes = list(ast.walk(ast.parse(path.read_bytes())))
+    except SyntaxError as error:
+        raise ValueError(f"{path} is not a Python script ({error})") from None
+    names = [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+    names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    return {name.partition(".")[0] for name in names}
+
+
+def run_script(script: str, arguments: Sequence[str]) -> None:
+    """Activate the plugin of each host that the script imports, then run it as Python would."""
+    path = _locate(script)
+    sys.argv = [str(path), *arguments]
+    sys.path.insert(0, str(path.resolve().parent))
+    packages = _imported_packages(path)
+    # A script that names no host may reach one through its own modules.
+    packages = packages & {"timm", "mmdet"} or set(filter(find_spec, ("timm", "mmdet")))
+    if "timm" in packages:
+        import_module("ensemble_plugins.classification.substitution").substitute_tasks()
+    if "mmdet" in packages:
+        import_module("ensemble_plugins.detection")
+    runpy.run_path(str(path), run_name="__main__")

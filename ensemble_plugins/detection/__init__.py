@@ -1,0 +1,23 @@
+"""Grid loss for mmdet. Importing this registers its heads, data sets and metrics."""
+
+from ensemble_plugins.detection import mmcv_ops
+
+mmcv_ops.provide()  # before anything imports mmcv.ops
+
+from ensemble_plugins.detection import loaders  # noqa: E402, F401
+from ensemble_plugins.detection.fddb import FDDBDataset, FDDBMetric  # noqa: E402
+from ensemble_plugins.detection.heads import (  # noqa: E402
+    GridATSSHead,
+    GridFCOSHead,
+    GridRetinaHead,
+    GridRTMDetHead,
+)
+
+__all__ = [
+    "FDDBDataset",
+    "FDDBMetric",
+    "GridATSSHead",
+    "GridFCOSHead",
+    "GridRTMDetHead",
+    "GridRetinaHead",
+]

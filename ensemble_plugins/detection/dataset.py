@@ -1,0 +1,36 @@
+"""The base of our detection data sets: mmdet's, with images read as a person sees them."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mmdet.datasets import BaseDetDataset
+
+from ensemble_plugins.core.checks import check_choice
+from ensemble_plugins.engine.data import SPLITS
+from ensemble_plugins.io.images import read_image
+
+
+def load_image(results: dict[str, Any]) -> dict[str, Any]:
+    """Do the work of ``LoadImageFromFile``, whose decoder fills a truncated image with grey."""
+    image = np.asarray(read_image(Path(results["img_path"])))[..., ::-1].copy()  # as BGR
+    return {**results, "img": image, "img_shape": image.shape[:2], "ori_shape": image.shape[:2]}
+
+
+def with_our_loader(pipeline: list[Any]) -> list[Any]:
+    """Swap the loading step at run time, so that the config stays one that stock mmdet reads."""
+    return [
+        load_image if isinstance(step, dict) and step["type"].endswith("LoadImageFromFile") else step
+        for step in pipeline
+    ]
+
+
+class SplitDataset(BaseDetDataset):
+    """A data set that finds its own files under ``data_root``, for one of the four splits."""
+
+    def __init__(
+        self, data_root: str, split: str, pipeline: list[Any] | None = None, **kwargs: Any
+    ) -> None:
+        check_choice("split", split, SPLITS)
+        self.split = split
+        super().__init__(data_root=data_root, pipeline=with_our_loader(pipeline or []), **kwargs)

@@ -1,0 +1,205 @@
+"""Grid loss for any dense head, as a module that watches the head's stock training step."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from mmdet.utils import reduce_mean
+from torch import Tensor, nn
+
+from ensemble_plugins.core.checks import check_choice, check_count, check_weight
+from ensemble_plugins.core.grid import MARGIN_LOSSES, block_scores, count_blocks, margin_loss
+
+_MIN_NEGATIVES = 16
+
+
+@dataclass
+class Step:
+    """What the stock head computed in one training step, level by level."""
+
+    layers: list[list[Tensor]]
+    """The classifier's input, then that of each supervised layer of the tower."""
+    classifiers: list[nn.Conv2d] = field(default_factory=list)
+    criterion_calls: list[tuple[Any, ...]] = field(default_factory=list)
+
+
+class _Samples(NamedTuple):
+    """Pairs of a prior and a class. Priors count by level, image, row, column, then anchor."""
+
+    priors: Tensor
+    classes: Tensor
+    targets: Tensor
+    """0 for background; for an object 1, or the quality that the head's loss asks for."""
+    is_object: Tensor
+
+
+class GridLoss(nn.Module):
+    """Everything that grid loss adds to a head. Export drops this module and nothing else.
+
+    Args:
+        classifier: the head's stock classifier, whose kernel is the template.
+        tower_channels: the input width of each layer before the classifier.
+        weight: λ, the weight of the blocks' losses.
+        block_size: the side of a block, in cells.
+        loss: ``"hinge"``, ``"logistic"``, or ``"head"`` for the head's own ``loss_cls``.
+        template_size: the side of the template. Unless it is the classifier's, an auxiliary
+            template is trained. The default is the classifier's, or 3 if that is 1.
+        deep_supervision: also train an auxiliary template on the input of each tower layer.
+        negatives: how many of the highest-scoring background samples to take for each object.
+    """
+
+    def __init__(
+        self,
+        classifier: nn.Conv2d,
+        tower_channels: Sequence[int],
+        *,
+        weight: float = 0.25,
+        block_size: int = 2,
+        loss: str = "hinge",
+        template_size: int | None = None,
+        deep_supervision: bool = False,
+        negatives: int = 3,
+    ) -> None:
+        super().__init__()
+        size = max(3, classifier.kernel_size[0]) if template_size is None else template_size
+        check_weight("weight", weight)
+        check_choice("loss", loss, (*MARGIN_LOSSES, "head"))
+        check_count("negatives", negatives)
+        check_count("template_size", size, 31)
+        check_count("block_size", block_size, size)
+        if size % 2 == 0:
+            raise ValueError(f"template_size must be odd, to have a centre, got {size}")
+        self.weight_of_blocks, self.block_size, self.loss = weight, block_size, loss
+        self.size, self.negatives, self.deep_supervision = size, negatives, deep_supervision
+
+        self.splits_classifier = size == classifier.kernel_size[0]
+        widths = [classifier.in_channels, *(tower_channels if deep_supervision else ())]
+        outputs, auxiliary = classifier.out_channels, widths[self.splits_classifier :]
+        # Bare parameters, since the head's init_cfg would overwrite those of a Conv2d.
+        self.templates = nn.ParameterList(
+            0.01 * torch.randn(outputs, width, size, size) for width in auxiliary
+        )
+        self.biases = nn.ParameterList(torch.zeros(outputs) for _ in auxiliary)
+        blocks = count_blocks(size, size, block_size)
+        self.offsets = nn.Parameter(torch.zeros(len(widths), outputs, blocks))
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        if not any(key.startswith(prefix) for key in state_dict):  # a stock checkpoint
+            state_dict.update(self.state_dict(prefix=prefix))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    @contextmanager
+    def watch(
+        self,
+        classifiers: Sequence[nn.Module],
+        towers: Sequence[Sequence[nn.Module]],
+        criterion: nn.Module,
+    ) -> Iterator[Step]:
+        """Record the stock step. There is one classifier and tower, or one for each level."""
+        depths = list(zip(*towers, strict=True)) if self.deep_supervision else []
+        step = Step([[] for _ in range(1 + len(depths))])
+        with ExitStack() as hooks:
+
+            def record(module: nn.Module, into: list[Any], pick: Any) -> None:
+                hook = module.register_forward_pre_hook(lambda *call: into.append(pick(*call)))
+                hooks.enter_context(hook)
+
+            for modules, inputs in zip([classifiers, *depths], step.layers, strict=True):
+                for module in modules:
+                    record(module, inputs, lambda _, args: args[0])
+            for module in classifiers:
+                record(module, step.classifiers, lambda called, _: called)
+            record(criterion, step.criterion_calls, lambda _, args: args)
+            yield step
+
+    @torch.no_grad()
+    def _choose(self, step: Step, num_classes: int) -> _Samples:
+        """Take every object, and the background that the head scores highest.
+
+        Block scores for every prior and class would multiply the head's memory.
+        """
+        candidates, objects, start = [], [], 0
+        calls = [(s, *(t if isinstance(t, tuple) else (t, None)), w) for s, t, *w in step.criterion_calls]
+        total = sum(int((labels < num_classes).sum()) for _, labels, _, _ in calls)
+        wanted = max(_MIN_NEGATIVES, self.negatives * total)
+        for scores, labels, quality, weights in calls:
+            rows = (labels < num_classes).nonzero()[:, 0]
+            targets = torch.ones_like(rows).float() if quality is None else quality[rows].float()
+            objects.append((start + rows, labels[rows], targets))
+            best, classes = scores[:, :num_classes].float().max(1)
+            best[rows] = -torch.inf
+            if weights:  # priors that the assigner ignores
+                best[weights[0] <= 0] = -torch.inf
+            best, rows = best.topk(min(wanted, len(best)))
+            candidates.append((best, start + rows, classes[rows]))
+            start += len(scores)
+        best, priors, classes = map(torch.cat, zip(*candidates, strict=True))
+        hardest = best.argsort(descending=True)[:wanted]
+        hardest = hardest[best[hardest] > -torch.inf]
+        objects.append((priors[hardest], classes[hardest], torch.zeros_like(best[hardest])))
+        priors, classes, targets = map(torch.cat, zip(*objects, strict=True))
+        order = priors.argsort()
+        return _Samples(priors[order], classes[order], targets[order], order < total)
+
+    def _windows(self, features: Tensor, positions: Tensor) -> Tensor:
+        """Return the zero-padded window around each position, ``(samples, channels, k, k)``."""
+        batch, _, height, width = features.shape
+        image, row, column = torch.unravel_index(positions, (batch, height, width))
+        reach = torch.arange(self.size, device=features.device) - self.size // 2
+        rows, columns = row[:, None, None] + reach[:, None], column[:, None, None] + reach
+        inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
+        cells = features[image[:, None, None], :, rows % height, columns % width]
+        return (cells * inside[..., None]).permute(0, 3, 1, 2)
+
+    def _block_scores(self, step: Step, layer: int, samples: _Samples, outputs: int) -> Tensor:
+        """Return ``(samples, blocks)`` for one supervised layer. ``outputs`` is per anchor."""
+        scores, start = [], 0
+        auxiliary = layer - self.splits_classifier
+        for features, classifier in zip(step.layers[layer], step.classifiers, strict=True):
+            anchors = classifier.out_channels // outputs
+            end = start + features[:, 0].numel() * anchors
+            here = (samples.priors >= start) & (samples.priors < end)
+            priors = samples.priors[here] - start
+            rows = priors % anchors * outputs + samples.classes[here]
+            template, bias = classifier.weight, classifier.bias
+            if auxiliary >= 0:
+                template, bias = self.templates[auxiliary], self.biases[auxiliary]
+            assert bias is not None
+            windows = self._windows(features, priors // anchors)
+            offsets = self.offsets[layer, rows]
+            scores.append(block_scores(windows, template[rows], bias[rows], offsets, self.block_size))
+            start = end
+        return torch.cat(scores)
+
+    def _penalty(self, scores: Tensor, samples: _Samples, step: Step, criterion: Any) -> Tensor:
+        """Return the loss of ``(samples, blocks)`` scores, summed over the samples."""
+        if self.loss != "head":
+            return margin_loss(scores, 2.0 * samples.is_object - 1, self.loss).sum()
+        blocks = scores.shape[1]
+        # To the head's loss each pair is a problem of one class, so 0 is the object.
+        targets: Any = (~samples.is_object).long().repeat_interleave(blocks)
+        if isinstance(step.criterion_calls[0][1], tuple):
+            targets = targets, samples.targets.repeat_interleave(blocks)
+        return criterion(blocks * scores.reshape(-1, 1), targets, avg_factor=blocks)
+
+    def forward(self, step: Step, criterion: nn.Module, num_classes: int) -> dict[str, Tensor]:
+        """Return the terms to add to the head's losses."""
+        samples = self._choose(step, num_classes)
+        outputs = step.criterion_calls[0][0].shape[1]
+        objects = reduce_mean(samples.is_object.sum().float())
+        count = objects.clamp(min=1) * (1 + self.negatives)
+        blocks, wholes = [], []
+        for layer in range(len(step.layers)):
+            scores = self._block_scores(step, layer, samples, outputs)
+            blocks.append(self._penalty(scores, samples, step, criterion))
+            if layer or not self.splits_classifier:  # the head's loss trains its own template
+                wholes.append(self._penalty(scores.sum(1, keepdim=True), samples, step, criterion))
+        losses = {"loss_grid": self.weight_of_blocks * torch.stack(blocks).sum() / count}
+        if wholes:
+            losses["loss_templates"] = torch.stack(wholes).sum() / count
+        return losses

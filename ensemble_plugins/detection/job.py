@@ -1,0 +1,72 @@
+"""Detection, as the engine sees it."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+from mmcv.transforms import Compose
+from mmengine import Config
+from torch import Tensor, nn
+
+from ensemble_plugins.detection import stock
+from ensemble_plugins.detection.dataset import with_our_loader
+from ensemble_plugins.detection.demo import write_demo_data
+from ensemble_plugins.engine.checkpoint import FORMAT_VERSION, Checkpoint
+from ensemble_plugins.engine.export import largest_difference
+from ensemble_plugins.engine.report import new_plot
+from ensemble_plugins.io.progress import track
+from ensemble_plugins.io.weights import write_weights
+
+__all__ = ["METRIC", "configure", "deployed", "export", "pictures", "predict", "write_demo_data"]
+
+METRIC = "coco/bbox_mAP"
+
+
+def configure(config: Config, trained: Checkpoint | None) -> None:
+    # The checkpoint carries the config, and mmdet's tools import what it names.
+    config.setdefault("custom_imports", {"imports": ["ensemble_plugins.detection"]})
+
+
+def deployed(checkpoint: Checkpoint) -> tuple[nn.Module, Tensor]:
+    """The network takes normalised images and returns the head's maps, before NMS."""
+    steps = stock.stock_config(checkpoint)["test_dataloader"]["dataset"]["pipeline"]
+    scale = next((step["scale"] for step in steps if step.get("scale")), (640, 640))
+    width, height = (-(-side // 32) * 32 for side in scale)
+    return stock.stock_detector(checkpoint), torch.randn(2, 3, height, width)
+
+
+def export(checkpoint: Checkpoint, folder: Path) -> float:
+    text = stock.config_text(stock.stock_config(checkpoint))
+    (folder / "config.py").write_text(text, encoding="utf-8")
+    meta = {"cfg": text, "dataset_meta": {"classes": checkpoint.classes}, "format_version": FORMAT_VERSION}
+    write_weights(folder / "model.pth", {"meta": meta, "state_dict": stock.stock_weights(checkpoint)})
+    exported, images = deployed(Checkpoint.read(folder / "model.pth"))
+    trained = stock.trained_detector(checkpoint)
+    features = [detector.extract_feat(images[:1]) for detector in (trained, exported)]
+    if hasattr(trained, "bbox_head"):
+        features = [trained.bbox_head(features[0]), exported.bbox_head(features[1])]
+    return largest_difference(*features)
+
+
+@torch.no_grad()
+def predict(checkpoint: Checkpoint, paths: Sequence[Path], device: str) -> Iterator[dict[str, Any]]:
+    detector: Any = stock.stock_detector(checkpoint).to(device)
+    steps = stock.stock_config(checkpoint)["test_dataloader"]["dataset"]["pipeline"]
+    pipeline, classes = Compose(with_our_loader(steps)), checkpoint.classes
+    for path in track(paths, "predict", len(paths)):
+        packed = pipeline({"img_path": str(path), "img_id": 0})
+        found = detector.test_step({key: [value] for key, value in packed.items()})[0].pred_instances
+        rows = zip(found.labels.tolist(), found.scores.tolist(), found.bboxes.tolist(), strict=True)
+        detections = [{"label": classes[i], "score": score, "box": box} for i, score, box in rows]
+        yield {"path": str(path), "detections": detections}
+
+
+def pictures(details: dict[str, Any]) -> dict[str, Figure]:
+    figure, axes = new_plot("false positives an image", "true-positive rate")
+    for name, roc in details.items():
+        axes.step([*roc["fppi"], 1], [*roc["tpr"], roc["tpr"][-1]], where="post", label=name)
+    axes.axvline(0.1, color="grey", linewidth=0.5)
+    axes.legend()
+    return {"ROC": figure}

@@ -1,0 +1,95 @@
+"""A stand-in for mmcv's compiled ops, so that mmdet runs on mmcv-lite.
+
+mmdet imports ``mmcv._ext`` whether or not a model uses it, mmcv has no hook for another
+implementation, and mmcv 2.1 does not compile against current torch. The few ops that common
+detectors call exist in torchvision. Where compiled mmcv is installed, nothing here is used.
+"""
+
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+import torch
+import torchvision
+from torch import Tensor
+
+_NAME = "mmcv._ext"
+
+
+def _focal_loss(logits: Tensor, labels: Tensor, weight: Tensor, **settings: float) -> Tensor:
+    targets = labels[:, None] == torch.arange(logits.shape[1], device=logits.device)
+    loss = torchvision.ops.sigmoid_focal_loss(logits.float(), targets.float(), **settings)
+    return loss * weight[labels, None] if weight.numel() else loss
+
+
+def _roi_settings(
+    aligned_height: int,
+    aligned_width: int,
+    spatial_scale: float,
+    sampling_ratio: int,
+    pool_mode: int,
+    aligned: bool,
+) -> tuple[tuple[int, int], float, int, bool]:
+    if pool_mode != 1:
+        raise _needs_compiled_mmcv("roi_align with pool_mode='max'")
+    return (aligned_height, aligned_width), spatial_scale, sampling_ratio, aligned
+
+
+def _needs_compiled_mmcv(op: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"the op {op} needs compiled mmcv: uninstall mmcv-lite and build mmcv 2.1.0, "
+        "or choose a model that does not use it"
+    )
+
+
+class StandIn(ModuleType):
+    """The functions of ``mmcv._ext``, which write their result into an argument."""
+
+    def nms(self, boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
+        boxes = torch.cat([boxes[:, :2], boxes[:, 2:] + offset], dim=1)
+        return torchvision.ops.nms(boxes.float(), scores.float(), iou_threshold)
+
+    def sigmoid_focal_loss_forward(
+        self, logits: Tensor, labels: Tensor, weight: Tensor, out: Tensor, **settings: float
+    ) -> None:
+        out.copy_(_focal_loss(logits, labels, weight, **settings))
+
+    def sigmoid_focal_loss_backward(
+        self, logits: Tensor, labels: Tensor, weight: Tensor, out: Tensor, **settings: float
+    ) -> None:
+        with torch.enable_grad():
+            logits = logits.detach().requires_grad_()
+            loss = _focal_loss(logits, labels, weight, **settings).sum()
+        out.copy_(torch.autograd.grad(loss, logits)[0])
+
+    def roi_align_forward(
+        self, features: Tensor, rois: Tensor, out: Tensor, *argmax: Tensor, **settings: Any
+    ) -> None:
+        out.copy_(torchvision.ops.roi_align(features, rois, *_roi_settings(**settings)))
+
+    def roi_align_backward(
+        self, gradient: Tensor, rois: Tensor, _y: Tensor, _x: Tensor, out: Tensor, **settings: Any
+    ) -> None:
+        with torch.enable_grad():  # the op is linear, so any features give the same gradient
+            features = torch.zeros_like(out, requires_grad=True)
+            pooled = torchvision.ops.roi_align(features, rois, *_roi_settings(**settings))
+        out.copy_(torch.autograd.grad(pooled, features, gradient)[0])
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+
+        def unavailable(*args: object, **kwargs: object) -> None:
+            raise _needs_compiled_mmcv(name)
+
+        return unavailable
+
+
+def provide() -> None:
+    """Install the stand-in, unless mmcv has compiled ops."""
+    if _NAME not in sys.modules and find_spec(_NAME) is None:
+        module = sys.modules[_NAME] = StandIn(_NAME)
+        module.__spec__ = ModuleSpec(_NAME, loader=None)

@@ -1,0 +1,1 @@
+"""What the three jobs share to run on mmengine's Runner. Private."""

@@ -1,0 +1,122 @@
+"""Loading a config, and the changes that the command line makes to it."""
+
+import copy
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mmengine import Config, DictAction
+
+from ensemble_plugins.core.checks import check_choice
+from ensemble_plugins.engine.checkpoint import JOBS
+from ensemble_plugins.io.shipped import find_config
+
+DELETE = "_delete_"
+# What the Runner or the engine reads even when a config does not mention it.
+_OPTIONAL_KEYS = {
+    *("auto_scale_lr", "baseline", "checkpoint_seconds", "compile", "custom_hooks"),
+    *("custom_imports", "data_root", "find_unused_parameters", "load_from", "metric"),
+    *("model_wrapper_cfg", "param_scheduler", "randomness", "rivals", "sync_bn", "visualizer"),
+}
+# Dictionaries without a `type` that still go to a function which refuses unknown keywords.
+_KEYWORD_DICTS = {"model_kwargs", "grid", "loss", "embedder", "randomness", "optim_wrapper"}
+_KEYWORD_DICTS |= {"train_dataloader", "test_dataloader", "val_dataloader", "train_cfg"}
+
+
+def load_config(name: str, options: Sequence[str] = ()) -> Config:
+    """Load a shipped name or a path, and apply ``KEY=VALUE`` options."""
+    path = find_config(name)
+    try:
+        config = Config.fromfile(path)
+    except Exception as error:  # a config is the user's Python, and can raise anything
+        raise ValueError(f"cannot load the config {path}: {error}") from error
+    if config.get("default_scope") == "mmdet":
+        config.setdefault("job", "detection")
+    check_choice(f"`job` in {path}:", config.get("job"), JOBS)
+    for option in options:
+        key, equals, value = option.partition("=")
+        if not equals:
+            raise ValueError(f"--cfg-options takes KEY=VALUE, got {option!r}")
+        _check_key(config, key)
+        try:
+            config.merge_from_dict({key: DictAction._parse_iterable(value)})
+        except (AssertionError, KeyError, TypeError) as error:
+            raise ValueError(f"cannot apply the option {option!r}: {error}") from error
+    return config
+
+
+def _check_key(config: Config, key: str) -> None:
+    """Refuse a key that nothing would read."""
+    parts = key.split(".")
+    if parts[0] in ("baseline", "rivals"):  # overrides, whose keys are the config's own
+        parts = parts[1 if parts[0] == "baseline" else 2 :]
+    node: Any = config.to_dict()
+    for depth, part in enumerate(parts):
+        if isinstance(node, list):
+            node = {str(index): item for index, item in enumerate(node)}
+        known = list(node) if isinstance(node, dict) else []
+        if part in known:
+            node = node[part]
+        elif depth == 0 and part in _OPTIONAL_KEYS:
+            return
+        elif depth and (
+            (parts[depth - 1] in _KEYWORD_DICTS and parts[:depth] != ["model", "train_cfg"])
+            or ("type" in known and (depth == len(parts) - 1 or part in _KEYWORD_DICTS))
+        ):
+            return
+        else:
+            close = difflib.get_close_matches(part, known) or known
+            raise ValueError(f"unknown option {key!r}: for {part!r}, try {', '.join(close)}")
+
+
+def overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
+    """Return a copy with nested ``overrides`` merged in. The value ``"_delete_"`` drops a key."""
+
+    def merge(target: Any, changes: Mapping[str, Any]) -> None:
+        for key, value in changes.items():
+            if value == DELETE:
+                target.pop(key, None)
+            elif isinstance(value, dict) and isinstance(target.get(key), dict):
+                merge(target[key], value)
+            else:
+                target[key] = copy.deepcopy(value)
+
+    config = copy.deepcopy(config)
+    merge(config, overrides)
+    return config
+
+
+def nested_dicts(node: Any) -> Iterator[dict[str, Any]]:
+    """Yield every dictionary inside a config value, outermost first."""
+    if isinstance(node, dict):
+        yield node
+        node = list(node.values())
+    if isinstance(node, list | tuple):
+        for item in node:
+            yield from nested_dicts(item)
+
+
+def set_data_root(config: Config, data: Path) -> None:
+    """Point every data set, and every evaluator that reads a file under the old root, at it."""
+    if not data.exists():
+        raise FileNotFoundError(f"no data at {data}: check --data")
+    old, config.data_root = config.get("data_root"), str(data.resolve())
+    for stage in ("train", "val", "test"):
+        for node in nested_dicts(config.get(f"{stage}_dataloader")):
+            if "data_root" in node:
+                node["data_root"] = config.data_root
+        for node in nested_dicts(config.get(f"{stage}_evaluator")):
+            if old and Path(node.get("ann_file") or "").is_relative_to(old):
+                node["ann_file"] = str(config.data_root / Path(node["ann_file"]).relative_to(old))
+
+
+def use_validation_split(config: Config) -> None:
+    """Test on the validation split, and keep it out of training."""
+    if "split" in config.train_dataloader.dataset:
+        config.train_dataloader.dataset.split = "train"
+        config.test_dataloader.dataset.split = "val"
+    elif config.get("val_dataloader"):
+        config.test_dataloader, config.test_evaluator = config.val_dataloader, config.val_evaluator
+    else:
+        raise ValueError("the config has no validation data: add val_dataloader and val_evaluator")

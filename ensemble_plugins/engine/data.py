@@ -1,0 +1,129 @@
+"""Labelled images for the Runner: what classification and retrieval share."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine.model import BaseDataPreprocessor
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import Dataset
+from torchvision import transforms
+from torchvision.transforms.functional import pil_to_tensor
+
+from ensemble_plugins.core.checks import check_choice, check_count
+from ensemble_plugins.io.images import read_image
+from ensemble_plugins.io.labelled import Sample
+from ensemble_plugins.io.progress import track
+
+SPLITS = ("trainval", "train", "val", "test")
+_BICUBIC = transforms.InterpolationMode.BICUBIC
+
+
+def image_transform(size: int, crop_share: float = 1.0, augment: str = "none") -> Callable:
+    """Return a function from a picture to a ``(3, size, size)`` tensor of bytes.
+
+    Without augmentation this is timm's evaluation transform at ``crop_pct=crop_share``.
+    """
+    check_count("image size", size, 4096)
+    resize = transforms.Resize(int(size / crop_share), _BICUBIC)
+    centre, flip = transforms.CenterCrop(size), transforms.RandomHorizontalFlip()
+    steps = {
+        "none": [resize, centre],
+        "flip": [resize, centre, flip],
+        "shift": [resize, centre, transforms.RandomCrop(size, padding=size // 8), flip],
+        "crop": [transforms.RandomResizedCrop(size, (0.4, 1.0), interpolation=_BICUBIC), flip],
+    }
+    check_choice("augment", augment, steps)
+    return transforms.Compose([*steps[augment], pil_to_tensor])
+
+
+class LabelledImages(Dataset):
+    """Samples as ``inputs`` and ``data_samples``, the two things a Runner's model is given."""
+
+    def __init__(
+        self,
+        samples: Sequence[Sample],
+        classes: Sequence[str],
+        size: int,
+        crop_share: float = 1.0,
+        augment: str = "none",
+        cache: bool = False,
+    ) -> None:
+        index = {name: number for number, name in enumerate(classes)}
+        if unknown := [sample for sample in samples if sample.label not in index]:
+            raise ValueError(
+                f"{unknown[0].path} has the class {unknown[0].label!r}, which the training "
+                "images lack: correct its name, or add training images of it"
+            )
+        self.samples = samples
+        self.labels = [index[sample.label] for sample in samples]
+        self.metainfo = {"classes": list(classes)}
+        self.size, self.crop_share, self.augment = size, crop_share, augment
+        self.transform = image_transform(size, crop_share, augment)
+        self.cache: dict[int, Tensor] | None = {} if cache else None
+        if cache and augment != "none":
+            raise ValueError(f"cache=True would freeze augment={augment!r}: set cache=False")
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def inputs(self, index: int) -> Tensor:
+        if self.cache is not None and index in self.cache:
+            return self.cache[index]
+        image = self.transform(read_image(self.samples[index].path))
+        if self.cache is not None:
+            self.cache[index] = image
+        return image
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        sample = self.samples[index]
+        facts = {"label": self.labels[index], "index": index, "path": str(sample.path)}
+        facts |= {"query": sample.query, "gallery": sample.gallery}
+        return {"inputs": self.inputs(index), "data_samples": facts}
+
+
+class Normalise(BaseDataPreprocessor):
+    """Moves a batch to the device, and scales images of bytes as a timm model expects."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, pretrained_cfg: dict[str, Any]) -> None:
+        super().__init__()
+        for name in ("mean", "std"):
+            values = 255 * torch.tensor(pretrained_cfg[name])[:, None, None]
+            self.register_buffer(name, values, persistent=False)
+
+    def scale(self, images: Tensor) -> Tensor:
+        scaled = (images.to(self.mean.device) - self.mean) / self.std
+        return scaled.contiguous(memory_format=torch.channels_last)
+
+    def forward(self, data: dict[str, Any], training: bool = False) -> dict[str, Any]:
+        data = self.cast_data(data)
+        if data["inputs"].dtype == torch.uint8:
+            return {**data, "inputs": self.scale(data["inputs"])}
+        return data
+
+
+def image_batches(
+    paths: Sequence[Path], size: int, crop_share: float, title: str, batch_size: int = 32
+) -> Iterator[Tensor]:
+    """Yield the images, without augmentation, in batches of bytes."""
+    transform = image_transform(size, crop_share)
+    starts = range(0, len(paths), batch_size)
+    for start in track(starts, title, len(starts)):
+        yield torch.stack([transform(read_image(p)) for p in paths[start : start + batch_size]])
+
+
+def write_digits(folder_of: Callable[[int, int], Path]) -> None:
+    """Save scikit-learn's handwritten digits, each in ``folder_of(its number, its digit)``."""
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    for number, (image, digit) in enumerate(zip(digits.images, digits.target, strict=True)):
+        folder = folder_of(number, int(digit))
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray((image * 255 / 16).astype(np.uint8)).save(folder / f"{number:04d}.png")

@@ -1,0 +1,86 @@
+"""A comparison as one self-contained page."""
+
+import base64
+import io
+import json
+import statistics
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ensemble_plugins.engine import workdir
+from ensemble_plugins.engine.job import Job
+from ensemble_plugins.io.atomic import write_text
+
+
+def new_plot(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(5.5, 3.6), layout="constrained")
+    axes = figure.subplots()
+    axes.set(xlabel=xlabel, ylabel=ylabel)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def _arms(comparison: dict[str, Any]) -> dict[str, Any]:
+    first = {name: comparison[name] for name in ("ensemble", "baseline")}
+    return first | comparison["rivals"]
+
+
+def table_rows(comparison: dict[str, Any]) -> list[list[str]]:
+    """Return a header, then one row for each arm."""
+    rows = [["", comparison["metric"], "each seed", "training", "parameters", "MFLOPs"]]
+    for name, arm in _arms(comparison).items():
+        spread = "" if arm["deviation"] is None else f" ± {arm['deviation']:.4f}"
+        rows.append(
+            [
+                name,
+                f"{arm['mean']:.4f}{spread}",
+                " ".join(f"{score:.4f}" for score in arm["scores"]),
+                f"{statistics.fmean(arm['train_seconds']):.0f} s",
+                f"{arm['parameters']:,}",
+                f"{arm['flops'] / 1e6:,.1f}",
+            ]
+        )
+    return rows
+
+
+def _loss_curves(runs: dict[str, Path]) -> Figure:
+    figure, axes = new_plot("step", "training loss (each arm's own objective)")
+    for name, run in runs.items():
+        losses = {}
+        for log in (folder / "vis_data/scalars.json" for folder in workdir.log_folders(run)):
+            # A killed run can leave half a line at the end.
+            lines = log.read_text().split("\n")[:-1] if log.exists() else []
+            losses |= {row["step"]: row["loss"] for row in map(json.loads, lines) if "loss" in row}
+        axes.plot(list(losses), list(losses.values()), label=name)
+    axes.legend()
+    return figure
+
+
+def _png(figure: Figure) -> str:
+    buffer = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):  # glyphs that the font lacks
+        figure.savefig(buffer, format="png", dpi=130)
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def write_report(job: Job, comparison: dict[str, Any], work_dir: Path) -> None:
+    runs = {name: work_dir / name / "seed0" for name in _arms(comparison)}
+    details = {name: workdir.read_json(run / workdir.DETAILS) for name, run in runs.items()}
+    with matplotlib.rc_context({"text.parse_math": False}):  # class names stay text
+        figures = {"Training": _loss_curves(runs)}
+        figures |= job.pictures(details) if all(details.values()) else {}
+        pictures = {title: _png(figure) for title, figure in figures.items()}
+    pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+    page = pages.get_template("report.html").render(
+        title=work_dir.resolve().name,
+        comparison=comparison,
+        rows=table_rows(comparison),
+        pictures=pictures,
+    )
+    write_text(work_dir / "report.html", page)
