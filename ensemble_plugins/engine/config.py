@@ -20,7 +20,7 @@ _OPTIONAL_KEYS = {
     *("model_wrapper_cfg", "param_scheduler", "randomness", "rivals", "sync_bn", "visualizer"),
 }
 # Dictionaries without a `type` that still go to a function which refuses unknown keywords.
-_KEYWORD_DICTS = {"model_kwargs", "grid", "loss", "embedder", "randomness", "optim_wrapper"}
+_KEYWORD_DICTS = {"model_kwargs", "ensemble", "grid", "loss", "base_loss", "randomness", "optim_wrapper"}
 _KEYWORD_DICTS |= {"train_dataloader", "test_dataloader", "val_dataloader", "train_cfg"}
 
 

@@ -24,6 +24,20 @@ def largest_difference(expected: Any, actual: Any) -> float:
     return torch.stack(gaps).max().item()
 
 
+def _other_batch(inputs: Tensor) -> Tensor:
+    return torch.cat([inputs, -inputs[:1]])
+
+
+def write_program(network: nn.Module, inputs: Tensor, folder: Path) -> float:
+    """Write ``model.pt2``, which torch alone can run, and return its largest difference."""
+    shapes = ({0: torch.export.Dim.AUTO},)
+    program = torch.export.export(network, (inputs,), dynamic_shapes=shapes)
+    torch.export.save(program, folder / "model.pt2")
+    inputs = _other_batch(inputs)
+    loaded = torch.export.load(folder / "model.pt2").module()
+    return largest_difference(network(inputs), loaded(inputs))
+
+
 def _export_onnx(network: nn.Module, inputs: Tensor, path: Path) -> float:
     import onnxruntime
 
@@ -38,7 +52,7 @@ def _export_onnx(network: nn.Module, inputs: Tensor, path: Path) -> float:
         external_data=False,
         verbose=False,
     )
-    inputs = torch.cat([inputs, -inputs[:1]])  # another batch size than the traced one
+    inputs = _other_batch(inputs)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     return largest_difference(network(inputs), session.run(None, {"input": inputs.numpy()}))
 

@@ -1,0 +1,53 @@
+"""From a stock timm model to an ensemble, and back."""
+
+import copy
+from typing import Any, TypeVar
+
+from torch import nn
+
+from ensemble_plugins.classification import taps
+from ensemble_plugins.classification.branches import standalone
+from ensemble_plugins.classification.head import attach, head_of, is_ensemble, unwrap
+from ensemble_plugins.classification.settings import KEYWORDS, Settings
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def wrap(model: Model, members: int = 4, **settings: Any) -> Model:
+    """Make a timm classifier an ensemble, in place, and return it.
+
+    Unless it becomes a TreeNet or averages probabilities, its output does not change.
+    docs/timm.md lists the ``settings``.
+    """
+    if unknown := sorted(settings.keys() - KEYWORDS):
+        raise TypeError(f"unknown option {unknown[0]!r}: choose from {', '.join(KEYWORDS)}")
+    if is_ensemble(model):
+        raise ValueError("the model is already an ensemble: fold it before wrapping it again")
+    attach(model, Settings(members=members, **settings))
+    return model
+
+
+def _as_stock(model: nn.Module) -> nn.Module:
+    taps.remove_hooks(model)
+    for keyword in KEYWORDS:  # timm's Hub export replays the keywords of create_model
+        getattr(model, "_model_args", {}).pop(keyword, None)
+    return model
+
+
+def extract_branch(model: nn.Module, index: int = 0) -> nn.Module:
+    """Return a copy of one branch of a TreeNet as a stock timm model."""
+    head = head_of(model)
+    if not 0 <= index <= len(head.branches):
+        raise ValueError(f"index must be from 0 to {len(head.branches)}, got {index}")
+    if index:
+        return _as_stock(standalone(head.branches[index - 1]))
+    stock = copy.deepcopy(unwrap(model), {id(head): None})
+    del stock.ensemble
+    return _as_stock(stock)
+
+
+def fold(model: nn.Module) -> nn.Module:
+    """Return a copy of the ensemble as the stock timm class, with the same output."""
+    if reason := head_of(model).settings.why_not_foldable:
+        raise ValueError(reason)
+    return extract_branch(model)

@@ -1,0 +1,93 @@
+"""The keywords of ``wrap`` and of ``timm.create_model("ensemble_...")``."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+from ensemble_plugins.core.checks import MAX_MEMBERS, check_choice, check_count, check_weight
+
+DEFAULT_DIVERSITY_WEIGHTS = {
+    "activation": 0.02,
+    "adversarial": 0.02,
+    "disagreement": 0.05,
+    "negative_correlation": 0.1,
+    "absolute_correlation": 0.1,
+    "none": 0.0,
+}
+OBJECTIVES = ("independent", "mean_logits", "mean_probabilities", "multiple_choice", "distillation")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """docs/timm.md explains each field."""
+
+    members: int = 4
+    shares: Sequence[float] | None = None
+    overlap: float = 0.0
+    diversity: str = "activation"
+    diversity_weight: float | None = None
+    diversity_scaling: str = "relative"
+    diversity_layers: Sequence[str] = ()
+    objective: str = "independent"
+    ensemble_weight: float = 0.0
+    top_k: int = 1
+    temperature: float = 3.0
+    branch_after: str | None = None
+    branch_init: str = "perturbed"
+    bagging: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.diversity_layers, str):  # one name, as a command line gives it
+            object.__setattr__(self, "diversity_layers", (self.diversity_layers,))
+        check_count("members", self.members, MAX_MEMBERS)
+        check_count("top_k", self.top_k, self.members)
+        check_choice("diversity", self.diversity, DEFAULT_DIVERSITY_WEIGHTS)
+        check_choice("diversity_scaling", self.diversity_scaling, ("relative", "raw"))
+        check_choice("objective", self.objective, OBJECTIVES)
+        check_choice("branch_init", self.branch_init, ("perturbed", "random", "copy"))
+        check_weight("diversity_weight", self.weight_of_diversity)
+        for name in ("overlap", "ensemble_weight", "temperature"):
+            check_weight(name, getattr(self, name))
+        faults = {
+            "temperature must be above 0": self.temperature == 0,
+            f"shares must hold {self.members} numbers, one for each member, got {self.shares}": (
+                self.shares is not None and len(self.shares) != self.members
+            ),
+            "shares and overlap divide the last layer: drop them, or drop branch_after": (
+                self.branch_after and (self.shares or self.overlap)
+            ),
+            'diversity_scaling="raw" has no default weight: give diversity_weight': (
+                self.diversity_scaling == "raw" and self.diversity_weight is None
+            ),
+            f"bagging needs a loss for each member, which {self.objective!r} lacks: drop one": (
+                self.bagging and self.objective.startswith("mean_")
+            ),
+        }
+        for message, applies in faults.items():
+            if applies:
+                raise ValueError(message)
+
+    @property
+    def weight_of_diversity(self) -> float:
+        weight = self.diversity_weight
+        return DEFAULT_DIVERSITY_WEIGHTS[self.diversity] if weight is None else weight
+
+    @property
+    def member_shares(self) -> Sequence[float]:
+        return self.shares or [1] * self.members
+
+    @property
+    def why_not_foldable(self) -> str | None:
+        if self.objective == "mean_probabilities":
+            return (
+                "this ensemble averages probabilities, which no linear layer can do: deploy it as "
+                'it is, or train with objective="independent" or "mean_logits"'
+            )
+        if self.branch_after and self.objective != "distillation":
+            return (
+                "a TreeNet's branches are separate networks, so it does not fold: deploy it as it "
+                'is, take one branch with extract_branch, or train with objective="distillation"'
+            )
+        return None
+
+
+KEYWORDS = tuple(field.name for field in fields(Settings))

@@ -1,0 +1,136 @@
+"""The training step of an ensemble, as a timm task."""
+
+from typing import Any
+
+import torch
+from timm.task import ClassificationTask
+from torch import Tensor, nn
+
+from ensemble_plugins.classification.head import (
+    EnsembleHead,
+    MemberOutputs,
+    head_of,
+    member_outputs,
+)
+from ensemble_plugins.core import objectives
+from ensemble_plugins.core.diversity import at_least_float32
+
+STATE_VERSION = 1
+_PREFIX = "ensemble."
+
+
+def _objective(
+    head: EnsembleHead,
+    outputs: MemberOutputs,
+    criterion: objectives.Criterion,
+    target: Tensor,
+    sample_ids: Tensor | None,
+) -> Tensor:
+    settings, members = head.settings, outputs.members
+    if settings.objective == "mean_logits":
+        return criterion(members.mean(0), target)
+    if settings.objective == "mean_probabilities":
+        return criterion(objectives.log_mean_probability(members), target)
+    counts = None
+    if settings.objective == "multiple_choice":
+        counts = objectives.best_members(members, target, settings.top_k)
+    if settings.bagging:
+        if sample_ids is None:
+            raise ValueError(
+                "bagging must know which image is which: pass sample_ids to the task, or train "
+                "with `ensemble-plugins train`"
+            )
+        drawn = objectives.bootstrap_counts(sample_ids, settings.members)
+        counts = drawn if counts is None else counts * drawn
+    loss = objectives.member_loss(criterion, members, target, counts)
+    if head.gate is not None:
+        votes = at_least_float32(head.gate(outputs._hidden.detach())).softmax(1)
+        teacher = (votes.T[..., None] * members).sum(0)
+        loss = loss + criterion(teacher, target) / settings.members
+        loss = loss + objectives.distillation_loss(members, teacher, settings.temperature)
+    return loss
+
+
+def ensemble_losses(
+    model: nn.Module,
+    criterion: objectives.Criterion,
+    images: Tensor,
+    target: Tensor,
+    sample_ids: Tensor | None = None,
+) -> dict[str, Tensor]:
+    head, outputs = head_of(model), member_outputs(model, images)
+    settings = head.settings
+    loss = objective = _objective(head, outputs, criterion, target, sample_ids)
+    if settings.ensemble_weight:
+        loss = loss + settings.ensemble_weight * criterion(outputs.members.mean(0), target)
+    diversity = torch.zeros_like(objective)
+    layer: Any
+    for layer, members in zip(head.diversity, outputs._layers, strict=False):
+        logits = layer.auxiliary_logits(members)
+        if logits is not None:
+            loss = loss + objectives.member_loss(criterion, logits, target)
+        term, value = layer(members, outputs.members if logits is None else logits)
+        loss, diversity = loss + settings.weight_of_diversity * term, diversity + value
+    # A TreeNet sums over its members, so that each branch learns as fast as it would alone.
+    loss = loss * (1 + len(head.branches))
+    return {
+        "loss": loss,
+        "output": outputs.logits,
+        "members": objective.detach(),
+        "diversity": diversity,
+    }
+
+
+class EnsembleTask(ClassificationTask):
+    """timm's ``ClassificationTask`` for an ensemble, with the same arguments.
+
+    The criterion (cross-entropy by default) is applied to each member, so mixup, smoothing and
+    BCE carry over. The result has ``loss``, the logits in ``output``, and for logging the members'
+    loss in ``members`` and the unweighted diversity loss in ``diversity``.
+    """
+
+    def __init__(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        head_of(model)
+        if len(args) < 3:
+            kwargs.setdefault("device", next(model.parameters()).device)
+        super().__init__(model, *args, **kwargs)
+
+    def forward(
+        self, input: Tensor, target: Tensor, sample_ids: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """``sample_ids``, a fixed number for each image, is needed for bagging alone."""
+        return ensemble_losses(self.trainable_module, self.criterion, input, target, sample_ids)
+
+    def get_task_state(self, module: nn.Module | None = None, ema: bool = False) -> dict[str, Any]:
+        head = head_of(self.get_eval_model(module, ema))
+        return {"format_version": STATE_VERSION, "ensemble": head.state_dict()}
+
+    def get_checkpoint_state(self, ema: bool = False, **kwargs: Any) -> dict[str, Any]:
+        """Keep ``state_dict`` stock, so that timm's ``validate.py`` reads it without us."""
+        if ema and not self.has_ema():
+            return {}
+        state = super().get_checkpoint_state(ema=ema, **kwargs)
+        weights = state["state_dict_ema" if ema else "state_dict"]
+        for key in [key for key in weights if key.startswith(_PREFIX)]:
+            del weights[key]
+        return state
+
+    def load_checkpoint_state(
+        self,
+        state_dict: dict[str, Any],
+        task_state: dict[str, Any] | None = None,
+        ema: bool = False,
+        strict: bool = True,
+    ) -> None:
+        task_state = task_state or self.get_task_state(ema=ema)  # a stock checkpoint has none
+        super().load_checkpoint_state({**ensemble_weights(task_state), **state_dict}, None, ema, strict)
+
+
+def ensemble_weights(task_state: dict[str, Any]) -> dict[str, Tensor]:
+    """Return the weights that a timm checkpoint keeps outside its ``state_dict``."""
+    if task_state.get("format_version") != STATE_VERSION:
+        raise ValueError(
+            f"the checkpoint's ensemble has format version {task_state.get('format_version')!r} "
+            f"and this release reads version {STATE_VERSION}: upgrade ensemble-plugins"
+        )
+    return {_PREFIX + key: value for key, value in task_state["ensemble"].items()}

@@ -1,0 +1,52 @@
+"""A classifier rebuilt from a checkpoint of ours, or of timm's ``train.py``."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from timm.data import resolve_data_config
+
+from ensemble_plugins.classification.components import TimmClassifier
+from ensemble_plugins.classification.task import ensemble_weights
+from ensemble_plugins.engine.checkpoint import Checkpoint
+from ensemble_plugins.engine.networks import create_network, without_sources
+
+
+@dataclass
+class Trained:
+    network: Any
+    classes: list[str]
+    data_config: dict[str, Any]
+    """The preprocessing, in timm's terms."""
+
+
+def _from_runner(checkpoint: Checkpoint) -> Trained:
+    settings = without_sources(checkpoint.config["model"])
+    del settings["type"]
+    model = TimmClassifier(**settings)
+    checkpoint.load_into(model)
+    images = checkpoint.config["test_dataloader"]["dataset"]
+    args = {"img_size": images["size"], "crop_pct": images.get("crop_share", 1.0)}
+    args |= {"interpolation": "bicubic", "crop_mode": "center"}
+    return Trained(model.network, checkpoint.classes, resolve_data_config(args, model=model.network))
+
+
+def _from_timm(checkpoint: Checkpoint) -> Trained:
+    content = checkpoint.content
+    args = vars(content["args"]) if "args" in content else {}
+    channels = args.get("in_chans") or (args.get("input_size") or [None])[0]
+    kwargs = {"num_classes": args.get("num_classes"), "in_chans": channels}
+    kwargs |= {"global_pool": args.get("gp"), **without_sources(args)["model_kwargs"]}
+    network = create_network(args.get("model", content["arch"]), False, **kwargs)
+    suffix = "_ema" if "state_dict_ema" in content else ""  # what train.py ranks checkpoints by
+    weights = content[f"state_dict{suffix}"]
+    if task_state := content.get(f"task_state{suffix}"):
+        weights = {**ensemble_weights(task_state), **weights}
+    checkpoint.load_into(network, weights)
+    classes = [str(number) for number in range(network.num_classes)]  # train.py stores no names
+    return Trained(network, classes, resolve_data_config(args, model=network))
+
+
+def load_trained(checkpoint: Checkpoint) -> Trained:
+    trained = _from_runner(checkpoint) if checkpoint.config else _from_timm(checkpoint)
+    trained.network.eval()
+    return trained

@@ -1,0 +1,50 @@
+"""Measures of an ensemble's quality, and of how alike its members are."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def mean_correlation(variables: Tensor) -> float:
+    """Return the mean absolute correlation between different rows. A constant row counts as 0.
+
+    >>> round(mean_correlation(torch.tensor([[1.0, 2.0, 3.0], [6.0, 4.0, 2.0]])), 4)
+    1.0
+    """
+    count = len(variables)
+    unit = F.normalize(variables - variables.mean(1, keepdim=True))
+    correlations = (unit @ unit.T).abs().fill_diagonal_(0)
+    return correlations.sum().item() / max(1, count * (count - 1))
+
+
+def calibration_bins(logits: Tensor, labels: Tensor, bins: int = 15) -> Tensor:
+    """Return the share of samples, mean confidence and accuracy of each occupied bin, ``(3, n)``."""
+    confidence, predicted = logits.softmax(1).max(1)
+    which = (confidence * bins).long().clamp(0, bins - 1)
+    values = torch.stack([torch.ones_like(confidence), confidence, predicted == labels])
+    sums = values.new_zeros(3, bins).index_add(1, which, values)
+    sums = sums[:, sums[0] > 0]
+    return torch.cat([sums[:1] / len(labels), sums[1:] / sums[0]])
+
+
+def classifier_measures(logits: Tensor, members: Tensor, labels: Tensor) -> dict[str, float]:
+    """Score ``(samples, classes)`` logits and ``(members, samples, classes)`` member logits."""
+    share, confidence, accuracy = calibration_bins(logits, labels)
+    measures = {
+        "accuracy": (logits.argmax(1) == labels).double().mean(),
+        "nll": F.cross_entropy(logits, labels),
+        "calibration_error": (share * (confidence - accuracy).abs()).sum(),
+    }
+    count = len(members)
+    if count == 1:
+        return {name: value.item() for name, value in measures.items()}
+    votes = members.argmax(2)
+    right = (votes == labels).double()
+    measures |= {
+        "ensemble_accuracy": (members.mean(0).argmax(1) == labels).double().mean(),
+        "member_accuracy": right.mean(),
+        "oracle_accuracy": right.amax(0).mean(),
+        "disagreement": (votes[:, None] != votes).double().mean() * count / (count - 1),
+    }
+    correlation = mean_correlation(members.softmax(2).flatten(1))
+    return {name: value.item() for name, value in measures.items()} | {"correlation": correlation}

@@ -1,0 +1,62 @@
+"""How a classifier's members are trained. Member logits are ``(members, batch, classes)``."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Criterion = Callable[[Tensor, Tensor], Tensor]
+_PRIME = 2**31 - 1
+
+
+def log_mean_probability(logits: Tensor) -> Tensor:
+    """Return the log of the members' mean probabilities, which is itself a vector of logits."""
+    return logits.log_softmax(2).logsumexp(0) - math.log(len(logits))
+
+
+def member_loss(
+    criterion: Criterion, logits: Tensor, targets: Tensor, counts: Tensor | None = None
+) -> Tensor:
+    """Apply a mean-reducing criterion to every member.
+
+    Member m sees sample i ``counts[m, i]`` times, and by default once.
+    """
+    members, batch, _ = logits.shape
+    rows = torch.arange(members * batch, device=logits.device)
+    if counts is not None:
+        rows = rows.repeat_interleave(counts.flatten())
+        if len(rows) == 0:
+            return 0 * logits.sum()
+    return criterion(logits.flatten(0, 1)[rows], targets[rows % batch])
+
+
+@torch.no_grad()
+def best_members(logits: Tensor, targets: Tensor, k: int) -> Tensor:
+    """Mark each sample's ``k`` members of lowest cross-entropy, shape ``(members, batch)``."""
+    repeated = targets.expand(len(logits), *targets.shape).flatten(0, 1)
+    losses = F.cross_entropy(logits.flatten(0, 1), repeated, reduction="none")
+    best = losses.view(logits.shape[:2]).topk(k, dim=0, largest=False).indices
+    return torch.zeros(logits.shape[:2], dtype=torch.long, device=logits.device).scatter(0, best, 1)
+
+
+def bootstrap_counts(sample_ids: Tensor, members: int) -> Tensor:
+    """Return how often each sample is in each member's bootstrap sample, ``(members, batch)``.
+
+    The counts are Poisson with mean 1, and are a hash of the id and the member, so they stay the
+    same across epochs, ranks and restarts with nothing stored.
+    """
+    state = sample_ids.long() * members + torch.arange(members, device=sample_ids.device)[:, None]
+    for _ in range(4):
+        state = (state % _PRIME + 1) * 742_938_285 % _PRIME
+        state = state ^ (state >> 15)
+    factorials = torch.arange(1, 11, device=state.device).lgamma().exp()
+    return torch.bucketize(state / 2**31, (math.exp(-1) / factorials).cumsum(0))
+
+
+def distillation_loss(logits: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    """Return the mean of T² · KL(teacher ‖ member). No gradient reaches the teacher."""
+    students = (logits / temperature).log_softmax(2)
+    target = (teacher.detach() / temperature).log_softmax(1)
+    return temperature**2 * (target.exp() * (target - students)).sum(2).mean()
