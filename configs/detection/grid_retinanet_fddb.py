@@ -97,7 +97,14 @@ test_dataloader = dict(
             dict(type="Resize", scale=(320, 320), keep_ratio=True),
             dict(
                 type="PackDetInputs",
-                meta_keys=("img_id", "img_path", "ori_shape", "img_shape", "scale_factor", "ellipses"),
+                meta_keys=(
+                    "img_id",
+                    "img_path",
+                    "ori_shape",
+                    "img_shape",
+                    "scale_factor",
+                    "ellipses",
+                ),
             ),
         ],
     ),

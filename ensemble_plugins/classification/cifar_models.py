@@ -67,8 +67,12 @@ class CifarQuick(_SmallNet):
     ) -> None:
         narrow, wide = round(32 * width), round(64 * width)
         stages: list[nn.Module] = [
-            nn.Sequential(nn.Conv2d(in_chans, narrow, 5, padding=2), nn.MaxPool2d(3, 2, 1), nn.ReLU()),
-            nn.Sequential(nn.Conv2d(narrow, narrow, 5, padding=2), nn.ReLU(), nn.AvgPool2d(3, 2, 1)),
+            nn.Sequential(
+                nn.Conv2d(in_chans, narrow, 5, padding=2), nn.MaxPool2d(3, 2, 1), nn.ReLU()
+            ),
+            nn.Sequential(
+                nn.Conv2d(narrow, narrow, 5, padding=2), nn.ReLU(), nn.AvgPool2d(3, 2, 1)
+            ),
             nn.Sequential(nn.Conv2d(narrow, wide, 5, padding=2), nn.ReLU(), nn.AvgPool2d(3, 2, 1)),
         ]
         hidden = [

@@ -36,7 +36,9 @@ def read_splits(root: Path, test_share: float) -> dict[str, list[Sample]]:
     test = parts.get("test") or parts.pop("val", None)
     if test is None:
         training, test = hold_out(training, test_share)
-    train, val = (training, parts["val"]) if "val" in parts else hold_out(training, VALIDATION_SHARE)
+    train, val = (
+        (training, parts["val"]) if "val" in parts else hold_out(training, VALIDATION_SHARE)
+    )
     return {"trainval": training, "train": train, "val": val, "test": test}
 
 
@@ -116,7 +118,9 @@ class EnsembleAccuracy(BaseMetric):
         members = members.transpose(0, 1)
         classes = self.dataset_meta["classes"]
         winners = members.log_softmax(2)[:, torch.arange(len(labels)), labels].argmax(0)
-        wins = torch.bincount(winners * len(classes) + labels, minlength=len(members) * len(classes))
+        wins = torch.bincount(
+            winners * len(classes) + labels, minlength=len(members) * len(classes)
+        )
         self.details = {
             "classes": classes,
             "calibration": calibration_bins(logits, labels).tolist(),

@@ -133,11 +133,15 @@ class EnsembleHead(nn.Module):
     def _deviations(self, classifier: Any, hidden: Tensor) -> Tensor:
         """Return each member's logits minus their mean. Members share overlapping weights."""
         channels = torch.arange(hidden.shape[1], device=hidden.device)
-        masks = torch.stack([(channels >= s.start) & (channels < s.stop) for s in self._slices(len(channels))])
+        masks = torch.stack(
+            [(channels >= s.start) & (channels < s.stop) for s in self._slices(len(channels))]
+        )
         scales = (len(masks) * masks / masks.sum(0) - 1).to(hidden.dtype)
         return F.linear(scales[:, None] * hidden.mean(2), classifier.weight.flatten(1))
 
-    def _collect(self, output: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> MemberOutputs:
+    def _collect(
+        self, output: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> MemberOutputs:
         if not isinstance(output, Tensor):
             raise ValueError("an ensemble needs one tensor of logits: turn auxiliary outputs off")
         logits = [output, *(branch(*args, **kwargs) for branch in self.branches)]
@@ -152,7 +156,9 @@ class EnsembleHead(nn.Module):
         elif self.settings.why_not_foldable:
             output = members.mean(0).to(output.dtype)
         layers = [[hidden[0], *hidden[len(self.classifiers) :]]]
-        layers += [[self._read(t, channels_last=self.channels_last) for t in ts] for ts in self.layer_taps]
+        layers += [
+            [self._read(t, channels_last=self.channels_last) for t in ts] for ts in self.layer_taps
+        ]
         self.close()
         return MemberOutputs(output, members, [*map(self._split, layers)], hidden[0].mean(2))
 

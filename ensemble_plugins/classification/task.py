@@ -123,7 +123,9 @@ class EnsembleTask(ClassificationTask):
         strict: bool = True,
     ) -> None:
         task_state = task_state or self.get_task_state(ema=ema)  # a stock checkpoint has none
-        super().load_checkpoint_state({**ensemble_weights(task_state), **state_dict}, None, ema, strict)
+        super().load_checkpoint_state(
+            {**ensemble_weights(task_state), **state_dict}, None, ema, strict
+        )
 
 
 def ensemble_weights(task_state: dict[str, Any]) -> dict[str, Tensor]:

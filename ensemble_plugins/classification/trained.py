@@ -27,7 +27,9 @@ def _from_runner(checkpoint: Checkpoint) -> Trained:
     images = checkpoint.config["test_dataloader"]["dataset"]
     args = {"img_size": images["size"], "crop_pct": images.get("crop_share", 1.0)}
     args |= {"interpolation": "bicubic", "crop_mode": "center"}
-    return Trained(model.network, checkpoint.classes, resolve_data_config(args, model=model.network))
+    return Trained(
+        model.network, checkpoint.classes, resolve_data_config(args, model=model.network)
+    )
 
 
 def _from_timm(checkpoint: Checkpoint) -> Trained:

@@ -31,7 +31,9 @@ def activation_loss(members: Sequence[Tensor], *, per_dimension: bool = True) ->
     tensor(24.)
     """
     squares = [at_least_float32(member).flatten(1).square() for member in members]
-    return _mean_over_pairs(torch.stack([s.mean(1) if per_dimension else s.sum(1) for s in squares]))
+    return _mean_over_pairs(
+        torch.stack([s.mean(1) if per_dimension else s.sum(1) for s in squares])
+    )
 
 
 def row_norm_penalty(weight: Tensor) -> Tensor:

@@ -20,7 +20,9 @@ def load_image(results: dict[str, Any]) -> dict[str, Any]:
 def with_our_loader(pipeline: list[Any]) -> list[Any]:
     """Swap the loading step at run time, so that the config stays one that stock mmdet reads."""
     return [
-        load_image if isinstance(step, dict) and step["type"].endswith("LoadImageFromFile") else step
+        load_image
+        if isinstance(step, dict) and step["type"].endswith("LoadImageFromFile")
+        else step
         for step in pipeline
     ]
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from mmdet.utils import reduce_mean
 from torch import Tensor, nn
 
@@ -124,7 +123,9 @@ class GridLoss(nn.Module):
         Block scores for every prior and class would multiply the head's memory.
         """
         candidates, objects, start = [], [], 0
-        calls = [(s, *(t if isinstance(t, tuple) else (t, None)), w) for s, t, *w in step.criterion_calls]
+        calls = [
+            (s, *(t if isinstance(t, tuple) else (t, None)), w) for s, t, *w in step.criterion_calls
+        ]
         total = sum(int((labels < num_classes).sum()) for _, labels, _, _ in calls)
         wanted = max(_MIN_NEGATIVES, self.negatives * total)
         for scores, labels, quality, weights in calls:
@@ -172,7 +173,9 @@ class GridLoss(nn.Module):
             assert bias is not None
             windows = self._windows(features, priors // anchors)
             offsets = self.offsets[layer, rows]
-            scores.append(block_scores(windows, template[rows], bias[rows], offsets, self.block_size))
+            scores.append(
+                block_scores(windows, template[rows], bias[rows], offsets, self.block_size)
+            )
             start = end
         return torch.cat(scores)
 

@@ -21,7 +21,9 @@ class GridHead(BaseDenseHead):
     def __init__(self, *args: Any, grid: dict[str, Any] | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if not self.loss_cls.use_sigmoid:
-            raise ValueError("grid loss needs a score for each class: set loss_cls.use_sigmoid=True")
+            raise ValueError(
+                "grid loss needs a score for each class: set loss_cls.use_sigmoid=True"
+            )
         classifiers, towers = self._branches()
         tower_channels = [next(_convolutions(layer)).in_channels for layer in towers[0]]
         self.grid = GridLoss(classifiers[0], tower_channels, **(grid or {}))

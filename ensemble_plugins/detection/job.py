@@ -40,8 +40,14 @@ def deployed(checkpoint: Checkpoint) -> tuple[nn.Module, Tensor]:
 def export(checkpoint: Checkpoint, folder: Path) -> float:
     text = stock.config_text(stock.stock_config(checkpoint))
     (folder / "config.py").write_text(text, encoding="utf-8")
-    meta = {"cfg": text, "dataset_meta": {"classes": checkpoint.classes}, "format_version": FORMAT_VERSION}
-    write_weights(folder / "model.pth", {"meta": meta, "state_dict": stock.stock_weights(checkpoint)})
+    meta = {
+        "cfg": text,
+        "dataset_meta": {"classes": checkpoint.classes},
+        "format_version": FORMAT_VERSION,
+    }
+    write_weights(
+        folder / "model.pth", {"meta": meta, "state_dict": stock.stock_weights(checkpoint)}
+    )
     exported, images = deployed(Checkpoint.read(folder / "model.pth"))
     trained = stock.trained_detector(checkpoint)
     features = [detector.extract_feat(images[:1]) for detector in (trained, exported)]
@@ -57,7 +63,9 @@ def predict(checkpoint: Checkpoint, paths: Sequence[Path], device: str) -> Itera
     pipeline, classes = Compose(with_our_loader(steps)), checkpoint.classes
     for path in track(paths, "predict", len(paths)):
         packed = pipeline({"img_path": str(path), "img_id": 0})
-        found = detector.test_step({key: [value] for key, value in packed.items()})[0].pred_instances
+        found = detector.test_step({key: [value] for key, value in packed.items()})[
+            0
+        ].pred_instances
         rows = zip(found.labels.tolist(), found.scores.tolist(), found.bboxes.tolist(), strict=True)
         detections = [{"label": classes[i], "score": score, "box": box} for i, score, box in rows]
         yield {"path": str(path), "detections": detections}

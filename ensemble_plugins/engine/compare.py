@@ -65,7 +65,9 @@ def compare(
     """Train every arm with seeds 0, 1, ..., reusing the runs that ``work_dir`` already holds."""
     check_count("--seeds", seeds)
     if not config.get("baseline"):
-        raise ValueError("the config has no `baseline`: add the overrides that make the stock model")
+        raise ValueError(
+            "the config has no `baseline`: add the overrides that make the stock model"
+        )
     rivals = config.get("rivals") or {}
     if clashes := [n for n in rivals if n in ("baseline", "ensemble") or not n.isidentifier()]:
         raise ValueError(f"a rival cannot be called {clashes[0]!r}: rename it")

@@ -20,7 +20,15 @@ _OPTIONAL_KEYS = {
     *("model_wrapper_cfg", "param_scheduler", "randomness", "rivals", "sync_bn", "visualizer"),
 }
 # Dictionaries without a `type` that still go to a function which refuses unknown keywords.
-_KEYWORD_DICTS = {"model_kwargs", "ensemble", "grid", "loss", "base_loss", "randomness", "optim_wrapper"}
+_KEYWORD_DICTS = {
+    "model_kwargs",
+    "ensemble",
+    "grid",
+    "loss",
+    "base_loss",
+    "randomness",
+    "optim_wrapper",
+}
 _KEYWORD_DICTS |= {"train_dataloader", "test_dataloader", "val_dataloader", "train_cfg"}
 
 
@@ -58,12 +66,10 @@ def _check_key(config: Config, key: str) -> None:
         known = list(node) if isinstance(node, dict) else []
         if part in known:
             node = node[part]
-        elif depth == 0 and part in _OPTIONAL_KEYS:
-            return
-        elif depth and (
+        elif (depth == 0 and part in _OPTIONAL_KEYS) or (depth and (
             (parts[depth - 1] in _KEYWORD_DICTS and parts[:depth] != ["model", "train_cfg"])
             or ("type" in known and (depth == len(parts) - 1 or part in _KEYWORD_DICTS))
-        ):
+        )):
             return
         else:
             close = difflib.get_close_matches(part, known) or known

@@ -44,7 +44,9 @@ def _config_errors() -> Iterator[None]:
         yield
     except (AssertionError, AttributeError, KeyError, RuntimeError, TypeError) as error:
         reason = str(error).strip("'\"").partition(". Please check")[0]
-        raise ValueError(f"cannot build the config: {reason}. Check it and --cfg-options") from error
+        raise ValueError(
+            f"cannot build the config: {reason}. Check it and --cfg-options"
+        ) from error
 
 
 def _test(job: Job, runner: Runner, trained: Checkpoint, work_dir: Path) -> dict[str, Any]:
