@@ -83,7 +83,7 @@ class CifarQuick(_SmallNet):
 
 
 class CifarResNet32(_SmallNet):
-    """ResNet-32. ``stages.0`` is the stem, and ``stages.1`` to ``stages.3`` have five blocks each."""
+    """ResNet-32. ``stages.0`` is the stem, and the other three stages have five blocks each."""
 
     def __init__(
         self, num_classes: int = 10, in_chans: int = 3, width: float = 1, drop_rate: float = 0.0

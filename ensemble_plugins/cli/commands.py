@@ -82,7 +82,7 @@ def test(args: Namespace) -> None:
     from ensemble_plugins.engine.checkpoint import Checkpoint
 
     trained = Checkpoint.read(args.checkpoint)
-    metrics = run.test(job, config, trained, work_dir, device=device, overwrite=args.overwrite)
+    metrics = run.run_test(job, config, trained, work_dir, device=device, overwrite=args.overwrite)
     _print_result(metrics, work_dir)
 
 

@@ -18,7 +18,7 @@ def mean_correlation(variables: Tensor) -> float:
 
 
 def calibration_bins(logits: Tensor, labels: Tensor, bins: int = 15) -> Tensor:
-    """Return the share of samples, mean confidence and accuracy of each occupied bin, ``(3, n)``."""
+    """Return the share of samples, mean confidence and accuracy of each used bin, ``(3, n)``."""
     confidence, predicted = logits.softmax(1).max(1)
     which = (confidence * bins).long().clamp(0, bins - 1)
     values = torch.stack([torch.ones_like(confidence), confidence, predicted == labels])

@@ -15,7 +15,7 @@ from ensemble_plugins.io.shipped import find_config
 DELETE = "_delete_"
 # What the Runner or the engine reads even when a config does not mention it.
 _OPTIONAL_KEYS = {
-    *("auto_scale_lr", "baseline", "checkpoint_seconds", "compile", "custom_hooks"),
+    *("amp", "auto_scale_lr", "baseline", "checkpoint_seconds", "compile", "custom_hooks"),
     *("custom_imports", "data_root", "find_unused_parameters", "load_from", "metric"),
     *("model_wrapper_cfg", "param_scheduler", "randomness", "rivals", "sync_bn", "visualizer"),
 }
@@ -66,10 +66,13 @@ def _check_key(config: Config, key: str) -> None:
         known = list(node) if isinstance(node, dict) else []
         if part in known:
             node = node[part]
-        elif (depth == 0 and part in _OPTIONAL_KEYS) or (depth and (
-            (parts[depth - 1] in _KEYWORD_DICTS and parts[:depth] != ["model", "train_cfg"])
-            or ("type" in known and (depth == len(parts) - 1 or part in _KEYWORD_DICTS))
-        )):
+        elif (depth == 0 and part in _OPTIONAL_KEYS) or (
+            depth
+            and (
+                (parts[depth - 1] in _KEYWORD_DICTS and parts[:depth] != ["model", "train_cfg"])
+                or ("type" in known and (depth == len(parts) - 1 or part in _KEYWORD_DICTS))
+            )
+        ):
             return
         else:
             close = difflib.get_close_matches(part, known) or known

@@ -63,6 +63,12 @@ class CPUAmpOptimWrapper(OptimWrapper):
             yield
 
 
-def use_mixed_precision(config: Config, device: str) -> None:
-    on_cpu = torch.device(device).type == "cpu"
-    config.optim_wrapper.type = "CPUAmpOptimWrapper" if on_cpu else "AmpOptimWrapper"
+def set_precision(config: Config, device: str) -> None:
+    """Apply the config's ``amp``. ``"auto"`` means on a processor with bfloat16 instructions."""
+    amp, on_cpu = config.get("amp", False), torch.device(device).type == "cpu"
+    if amp not in (True, False, "auto"):
+        raise ValueError(f'amp must be True, False or "auto", got {amp!r}')
+    if amp == "auto":
+        amp = on_cpu and torch.cpu._is_avx512_bf16_supported()
+    if amp:
+        config.optim_wrapper.type = "CPUAmpOptimWrapper" if on_cpu else "AmpOptimWrapper"

@@ -15,7 +15,7 @@ from ensemble_plugins.engine import workdir
 from ensemble_plugins.engine.checkpoint import Checkpoint
 from ensemble_plugins.engine.config import set_data_root
 from ensemble_plugins.engine.job import Job
-from ensemble_plugins.engine.machine import place_runner, use_mixed_precision
+from ensemble_plugins.engine.machine import place_runner, set_precision
 from ensemble_plugins.engine.runner import FINAL, LAST, build_runner
 from ensemble_plugins.io.atomic import staged, write_json
 
@@ -84,7 +84,7 @@ def train(
     """
     config = copy.deepcopy(config)
     if amp:
-        use_mixed_precision(config, device)
+        config.amp = True
     with _config_errors():
         job.configure(config, None)
     settings = workdir.settings_of(config)
@@ -103,6 +103,7 @@ def train(
     config.resume = not overwrite and (work_dir / LAST).exists()
     if config.resume:
         config.load_from = str(work_dir / LAST)
+    set_precision(config, device)
     place_runner(config, device)
     with _config_errors():
         runner = build_runner(config, title or work_dir.name)
@@ -121,7 +122,7 @@ def train(
     return _test(job, runner, Checkpoint.read(work_dir / FINAL), work_dir)
 
 
-def test(
+def run_test(
     job: Job,
     config: Config,
     trained: Checkpoint,

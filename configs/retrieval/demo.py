@@ -1,0 +1,8 @@
+"""Trains on scikit-learn's handwritten digits 0-4, and searches 5-9. Needs no data."""
+
+_base_ = "./bier_resnet18.py"
+demo_data = True
+
+model = dict(name="test_resnet", pretrained=False, trained_blocks=None, embedding_size=96)
+train_dataloader = dict(batch_size=25, sampler=dict(images=500), dataset=dict(size=32))
+test_dataloader = dict(batch_size=128, dataset=dict(size=32))

@@ -1,0 +1,51 @@
+"""Boosting and diversity together."""
+
+from typing import Any
+
+from pytorch_metric_learning.losses import BaseMetricLossFunction, MultiSimilarityLoss
+from torch import nn
+
+from ensemble_plugins.core.checks import check_choice, check_weight
+from ensemble_plugins.retrieval.base import reduced
+from ensemble_plugins.retrieval.boosted import BoostedLoss
+from ensemble_plugins.retrieval.diversity import DIVERSITY_LOSSES
+from ensemble_plugins.retrieval.embedder import find_embedder
+
+DEFAULT_DIVERSITY_WEIGHTS = {"activation": 0.3, "adversarial": 0.03, "none": 0.0}
+
+
+class BIERLoss(BoostedLoss):
+    """``BoostedLoss`` plus a diversity loss. The defaults are the recipe that measured best.
+
+    Args:
+        embedder: the ``BIEREmbedder``, whose raw activations the diversity loss needs. Its
+            parameters stay its own.
+        base_loss: a PML loss, by default multi-similarity.
+        diversity: ``"activation"``, ``"adversarial"`` or ``"none"``.
+        diversity_weight: λ_div, against one member's loss.
+        **kwargs: those of ``BoostedLoss``.
+    """
+
+    def __init__(
+        self,
+        embedder: nn.Module,
+        base_loss: BaseMetricLossFunction | None = None,
+        diversity: str = "activation",
+        diversity_weight: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        check_choice("diversity", diversity, DEFAULT_DIVERSITY_WEIGHTS)
+        base_loss = MultiSimilarityLoss() if base_loss is None else base_loss
+        super().__init__(find_embedder(embedder).sizes, base_loss, **kwargs)
+        default = DEFAULT_DIVERSITY_WEIGHTS[diversity]
+        self.diversity_weight = default if diversity_weight is None else diversity_weight
+        check_weight("diversity_weight", self.diversity_weight)
+        self.diversity = None if diversity == "none" else DIVERSITY_LOSSES[diversity](embedder)
+
+    def compute_loss(self, *arguments: Any) -> dict[str, Any]:  # type: ignore[override]
+        losses = super().compute_loss(*arguments)
+        if self.diversity is not None:
+            value = self.diversity.compute_loss(*arguments)["loss"]["losses"]
+            # The members' losses are summed, so the balance holds for any number of them.
+            losses["diversity"] = reduced(len(self.sizes) * self.diversity_weight * value)
+        return losses

@@ -1,0 +1,90 @@
+"""The diversity losses as pytorch-metric-learning losses."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from ensemble_plugins.core.diversity import Adversaries, activation_loss
+from ensemble_plugins.retrieval.base import CompositeLoss, reduced, world_size
+from ensemble_plugins.retrieval.embedder import BIEREmbedder, check_sizes, find_embedder
+
+
+class DiversityLoss(CompositeLoss):
+    """A loss on the members before they are normalised. Labels are not used.
+
+    Give ``embedder``, and the loss acts on its raw activations for the batch that it saw last,
+    with no gradient to the trunk. The inputs are scaled to a mean square of 1 first, so that one
+    weight suits any trunk. Or give ``sizes``, and it acts on the tensor that it is called with.
+    """
+
+    def __init__(
+        self,
+        embedder: nn.Module | None = None,
+        *,
+        sizes: Sequence[int] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if embedder is None and sizes is None:
+            raise ValueError("give the embedder, or the members' widths as sizes=")
+        # In a list, so that the embedder's parameters do not become the loss's.
+        self._embedder = [] if embedder is None else [find_embedder(embedder)]
+        self.sizes = self._embedder[0].sizes if sizes is None else check_sizes(sizes)
+
+    def of_members(self, members: Sequence[Tensor]) -> Tensor:
+        raise NotImplementedError
+
+    def of_activations(self, activations: Tensor) -> Tensor:
+        if activations.shape[1] != sum(self.sizes):
+            raise ValueError(f"sizes={self.sizes} do not sum to the width {activations.shape[1]}")
+        return self.of_members(activations.split(list(self.sizes), dim=1))
+
+    def of_features(self, embedder: BIEREmbedder, features: Tensor) -> Tensor:
+        scale = features.square().mean().sqrt().clamp(min=1e-12)
+        return self.of_activations(embedder.activations(features / scale))
+
+    def compute_loss(
+        self, embeddings: Tensor, labels: Any, indices_tuple: Any, ref_emb: Tensor, ref_labels: Any
+    ) -> dict[str, Any]:
+        if not self._embedder:
+            return {"loss": reduced(self.of_activations(embeddings))}
+        features = self._embedder[0].latest_features()
+        loss = self.of_features(self._embedder[0], features)
+        # DistributedLossWrapper gathers all ranks' embeddings and multiplies the loss by their
+        # number. This term sees one rank's batch, which DDP already averages.
+        ranks = world_size()
+        gathered = ranks * len(features)
+        if len(embeddings) == gathered or (ref_emb.requires_grad and len(ref_emb) == gathered):
+            loss = loss / ranks
+        return {"loss": reduced(loss)}
+
+
+class ActivationLoss(DiversityLoss):
+    """The mean over pairs of members of ‖x_m‖² · ‖x_n‖² / (d_m · d_n)."""
+
+    def of_members(self, members: Sequence[Tensor]) -> Tensor:
+        return activation_loss(members)
+
+
+class AdversarialLoss(DiversityLoss):
+    """Regressors learn to predict one member from another, and the members learn to stop them.
+
+    The regressors are this loss's parameters: give them to an optimiser.
+    """
+
+    def __init__(
+        self,
+        embedder: nn.Module | None = None,
+        *,
+        sizes: Sequence[int] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(embedder, sizes=sizes, **kwargs)
+        self.adversaries = Adversaries(self.sizes)
+
+    def of_members(self, members: Sequence[Tensor]) -> Tensor:
+        return self.adversaries(members)
+
+
+DIVERSITY_LOSSES = {"activation": ActivationLoss, "adversarial": AdversarialLoss}

@@ -1,0 +1,78 @@
+"""Retrieval, as the engine sees it."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+from mmengine import Config
+from torch import Tensor, nn
+
+from ensemble_plugins.engine.checkpoint import Checkpoint
+from ensemble_plugins.engine.data import write_digits
+from ensemble_plugins.engine.export import write_program
+from ensemble_plugins.io.atomic import write_json
+from ensemble_plugins.retrieval.components import RetrievalImages
+from ensemble_plugins.retrieval.model import StartEmbedderHook
+from ensemble_plugins.retrieval.pictures import contact_sheet
+from ensemble_plugins.retrieval.trained import crop_share, load_embedder, load_model
+
+METRIC = "recall@1"
+
+
+def write_demo_data(folder: Path) -> None:
+    write_digits(lambda _number, digit: folder / str(digit))
+
+
+def configure(config: Config, trained: Checkpoint | None) -> None:
+    size = config.test_dataloader.dataset.size
+    if trained is None:
+        settings = {k: v for k, v in config.train_dataloader.dataset.items() if k != "type"}
+        if settings["size"] != size:
+            raise ValueError(
+                f"training images are {settings['size']} pixels and test images {size}: set both"
+            )
+        config.model.num_classes = len(RetrievalImages(**settings).metainfo["classes"])
+        hook, hooks = {"type": StartEmbedderHook.__name__}, config.get("custom_hooks") or []
+        config.custom_hooks = hooks if hook in hooks else [*hooks, hook]
+    else:
+        load_model(trained)  # refuses a bare embedder
+        config.model.num_classes = trained.config["model"]["num_classes"]
+        config.model.pretrained = False
+    config.model.image_size = size
+
+
+def deployed(checkpoint: Checkpoint) -> tuple[nn.Module, Tensor]:
+    if not checkpoint.config:
+        embedder = load_embedder(checkpoint)
+        return embedder, torch.randn(2, embedder.in_features)
+    model = load_model(checkpoint)
+    return model.network(), torch.randn(2, 3, model.image_size, model.image_size)
+
+
+def export(checkpoint: Checkpoint, folder: Path) -> float:
+    network, inputs = deployed(checkpoint)
+    description: dict[str, Any] = {"input_size": inputs.shape[1:]}
+    if checkpoint.config:  # in the terms of timm's create_transform
+        stock = load_model(checkpoint).trunk.backbone.pretrained_cfg
+        description |= {"mean": stock["mean"], "std": stock["std"], "interpolation": "bicubic"}
+        description |= {"crop_pct": crop_share(checkpoint)}
+    write_json(folder / "config.json", description)
+    return write_program(network.to(memory_format=torch.contiguous_format), inputs, folder)
+
+
+def predict(checkpoint: Checkpoint, paths: Sequence[Path], device: str) -> Iterator[dict[str, Any]]:
+    raise ValueError(
+        f"{checkpoint.path} is a retrieval model: use `embed`, or `index` and `search`"
+    )
+
+
+def pictures(details: dict[str, Any]) -> dict[str, Figure]:
+    figures = {}
+    for name in ("ensemble", "baseline"):
+        figure = figures[f"Nearest neighbours, {name} (green: same class)"] = Figure((5.5, 4.6))
+        axes = figure.add_axes((0, 0, 1, 1))
+        axes.imshow(contact_sheet(details[name]))
+        axes.set_axis_off()
+    return figures

@@ -1,0 +1,119 @@
+"""Features from several depths of one timm backbone, so that each member can read its own."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ensemble_plugins.core.checks import MAX_MEMBERS, check_choice, check_count
+from ensemble_plugins.core.diversity import at_least_float32
+
+_GEM_POWER = 3
+
+
+def block_names(backbone: nn.Module) -> list[str]:
+    """Return the innermost numbered layers that have parts: in timm, the residual blocks."""
+    numbered = [
+        name
+        for name, module in backbone.named_modules()
+        if name[-1:].isdecimal()
+        and not isinstance(module, nn.Sequential | nn.ModuleList)
+        and sum(parameter.ndim > 1 for parameter in module.parameters()) > 1
+    ]
+    return [name for name in numbered if not any(n.startswith(f"{name}.") for n in numbered)]
+
+
+class MultiDepthTrunk(nn.Module):
+    """Pools the outputs of a backbone's last blocks, and returns them side by side.
+
+    Each part has unit length, and the last is the backbone's own output. Give ``widths`` to
+    ``BIEREmbedder`` as ``in_features``. The backbone runs once, so the cost is the pooling alone.
+
+    Args:
+        backbone: a timm model, created with ``num_classes=0``.
+        depths: how many parts. Or the names of the layers that give the parts before the last.
+        pooling: ``"auto"`` takes the generalised mean (GeM) of a map that ends in a ReLU, and is
+            otherwise ``"stock"``: the class token if the model uses one, or else the average.
+        image_size: the side of the images, if the backbone cannot take its default.
+    """
+
+    def __init__(
+        self,
+        backbone: Any,
+        depths: int | Sequence[str] = 3,
+        pooling: str = "auto",
+        image_size: int | None = None,
+    ) -> None:
+        super().__init__()
+        check_choice("pooling", pooling, ("auto", "stock"))
+        if not hasattr(backbone, "forward_head") or backbone.num_classes:
+            raise ValueError("the backbone must be a timm model, created with num_classes=0")
+        self.backbone, self.layers = backbone, _layer_names(backbone, depths)
+        channels, *size = backbone.pretrained_cfg["input_size"]
+        shape = 1, channels, *([image_size] * 2 if image_size else size)
+        images = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        modes = {module: module.training for module in backbone.modules()}
+        with torch.no_grad():
+            backbone.eval()
+            maps = self._maps(images.to(next(backbone.parameters())))
+            self.gem = [pooling == "auto" and m.ndim == 4 and bool(m.min() >= 0) for m in maps]
+            # A head with layers of its own stays: they are pretrained, and must all be trained.
+            self.gem[-1] &= backbone.head_hidden_size == backbone.num_features
+            self.widths = tuple(part.shape[1] for part in self._pooled(maps))
+        for module, mode in modes.items():
+            module.training = mode
+
+    def _maps(self, images: Tensor) -> list[Tensor]:
+        outputs: dict[nn.Module, Any] = {}
+        layers = [self.backbone.get_submodule(name) for name in self.layers]
+
+        def keep(layer: nn.Module, _inputs: Any, output: Any) -> None:
+            # A copy, since the next layer may work in place.
+            outputs[layer] = (output[0] if isinstance(output, tuple | list) else output).clone()
+
+        with ExitStack() as hooks:
+            for layer in layers:
+                hooks.enter_context(layer.register_forward_hook(keep))
+            last = self.backbone.forward_features(images)
+        if not all(layer in outputs for layer in layers):
+            raise ValueError(f"not all of {self.layers} are run: name other layers as depths")
+        return [*(outputs[layer] for layer in layers), last]
+
+    def _pool(self, values: Tensor, *, gem: bool) -> Tensor:
+        if values.ndim == 3 and getattr(self.backbone, "global_pool", None) == "token":
+            return values[:, 0]
+        if values.ndim == 3 or getattr(self.backbone, "output_fmt", None) == "NHWC":
+            values = values.movedim(-1, 1)
+        values = at_least_float32(values).reshape(*values.shape[:2], -1)
+        if not gem:
+            return values.mean(2)
+        return values.clamp(min=1e-6).pow(_GEM_POWER).mean(2).pow(1 / _GEM_POWER)
+
+    def _pooled(self, maps: list[Tensor]) -> list[Tensor]:
+        parts = [self._pool(m, gem=gem) for m, gem in zip(maps[:-1], self.gem, strict=False)]
+        last = (
+            self._pool(maps[-1], gem=True) if self.gem[-1] else self.backbone.forward_head(maps[-1])
+        )
+        return [F.normalize(at_least_float32(part)) for part in (*parts, last)]
+
+    def forward(self, images: Tensor) -> Tensor:
+        return torch.cat(self._pooled(self._maps(images)), dim=1)
+
+
+def _layer_names(backbone: nn.Module, depths: int | Sequence[str]) -> list[str]:
+    blocks = block_names(backbone)
+    if isinstance(depths, Sequence):
+        names = [depths] if isinstance(depths, str) else list(depths)
+        if unknown := [name for name in names if name not in dict(backbone.named_modules())]:
+            raise ValueError(f"the backbone has no layer {unknown[0]!r}: try {blocks[-4:]}")
+        return names
+    check_count("depths", depths, MAX_MEMBERS)
+    if depths > max(1, len(blocks)):
+        raise ValueError(
+            f"found {len(blocks)} blocks in the backbone, too few for {depths} depths: "
+            "name the layers as depths, or set depths=1"
+        )
+    return blocks[-depths:-1]
