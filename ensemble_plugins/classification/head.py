@@ -58,7 +58,8 @@ class EnsembleHead(nn.Module):
         self.channels_last = getattr(model, "output_fmt", None) == "NHWC"
         self.recording, self.warned = False, False
         self.outputs: MemberOutputs | None = None
-        self.branches, self.shared_taps = nn.ModuleList(), []
+        self.branches = nn.ModuleList()
+        self.shared_taps: list[taps.Tap] = []
         if settings.branch_after and settings.members > 1:
             self.branches, self.shared_taps = grow_branches(
                 model, settings.members - 1, settings.branch_after, settings.branch_init

@@ -123,7 +123,7 @@ class GridLoss(nn.Module):
         Block scores for every prior and class would multiply the head's memory.
         """
         candidates, objects, start = [], [], 0
-        calls = [
+        calls: list[Any] = [
             (s, *(t if isinstance(t, tuple) else (t, None)), w) for s, t, *w in step.criterion_calls
         ]
         total = sum(int((labels < num_classes).sum()) for _, labels, _, _ in calls)

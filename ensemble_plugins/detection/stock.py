@@ -7,7 +7,7 @@ from typing import Any
 from mmdet.registry import MODELS, TASK_UTILS, TRANSFORMS
 from mmdet.utils import register_all_modules
 from mmengine import Config
-from torch import Tensor, nn
+from torch import Tensor
 
 from ensemble_plugins.detection.heads import STOCK_HEADS
 from ensemble_plugins.engine.checkpoint import Checkpoint
@@ -57,7 +57,7 @@ def stock_config(checkpoint: Checkpoint) -> dict[str, Any]:
     middle = [step for step in steps[1:-1] if not step["type"].endswith("LoadAnnotations")]
     pipeline = [{"type": "LoadImageFromFile"}, *middle, dict(_PACK)]
     _check_types(pipeline, checkpoint)
-    dataset = {"type": "CocoDataset", "metainfo": {"classes": checkpoint.classes}}
+    dataset: dict[str, Any] = {"type": "CocoDataset", "metainfo": {"classes": checkpoint.classes}}
     dataset |= {"ann_file": "", "data_prefix": {"img": ""}, "test_mode": True, "pipeline": pipeline}
     return {
         "default_scope": "mmdet",
@@ -84,13 +84,13 @@ def stock_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
     return weights
 
 
-def stock_detector(checkpoint: Checkpoint) -> nn.Module:
+def stock_detector(checkpoint: Checkpoint) -> Any:
     detector = MODELS.build(Config(stock_config(checkpoint)).model)
     checkpoint.load_into(detector, stock_weights(checkpoint))
     return detector.eval()
 
 
-def trained_detector(checkpoint: Checkpoint) -> nn.Module:
+def trained_detector(checkpoint: Checkpoint) -> Any:
     """Return the detector as it was trained, grid head and all."""
     detector = MODELS.build(Config({"model": _model_config(checkpoint)}).model)
     checkpoint.load_into(detector)

@@ -52,7 +52,7 @@ def table_rows(comparison: dict[str, Any]) -> list[list[str]]:
 def _loss_curves(runs: dict[str, Path]) -> Figure:
     figure, axes = new_plot("step", "training loss (each arm's own objective)")
     for name, run in runs.items():
-        losses = {}
+        losses: dict[int, float] = {}
         for log in (folder / "vis_data/scalars.json" for folder in workdir.log_folders(run)):
             # A killed run can leave half a line at the end.
             lines = log.read_text().split("\n")[:-1] if log.exists() else []

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 MAX_PIXELS = 80_000_000
 EXTENSIONS = frozenset(
@@ -33,18 +33,16 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def image_size(path: Path) -> tuple[int, int]:
-    """Return the stored width and height, from the header alone."""
+    """Return the width and height that ``read_image`` gives, from the header alone."""
     with _opened(path) as image:
-        return image.size
+        on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return image.size[::-1] if on_its_side else image.size
 
 
-def read_image(path: Path, *, upright: bool = True) -> Image.Image:
-    """Read an image as 8-bit RGB, with transparency over white.
-
-    ``upright`` applies the EXIF rotation.
-    """
+def read_image(path: Path) -> Image.Image:
+    """Read an image as 8-bit RGB, upright by its EXIF rotation, with transparency over white."""
     with _opened(path) as stored:
-        image = ImageOps.exif_transpose(stored) if upright else stored
+        image = ImageOps.exif_transpose(stored)
         if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255
             levels = np.rint(np.asarray(image) / 257).clip(0, 255)
             image = Image.fromarray(levels.astype(np.uint8))

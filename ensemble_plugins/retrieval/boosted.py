@@ -45,7 +45,7 @@ def _with_matrix(loss: Any, replace: Callable[[Tensor], Tensor], *arguments: Any
 
 
 def _is_boostable(loss: Any, size: int) -> bool:
-    """Try on a small batch whether the embeddings reach the loss through one matrix alone."""
+    """Try on a small batch whether the loss computes exactly one matrix of distances."""
     loss, matrices = copy.deepcopy(loss).cpu().float(), []
 
     def cut(matrix: Tensor) -> Tensor:
@@ -145,7 +145,7 @@ class BoostedLoss(CompositeLoss):
             # The ensemble's value with the member's graph gives the member the ensemble's gradient.
             return running[-1] + (matrix - own[-1]) if self.weighting == "gradient" else matrix
 
-        losses = {}
+        losses: dict[str, Any] = {}
         for index, loss in enumerate(self.member_losses):
             arguments = members[index], labels, indices_tuple, references[index], ref_labels
             terms = _with_matrix(loss, follow, *arguments)

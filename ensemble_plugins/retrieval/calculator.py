@@ -7,7 +7,7 @@ from typing import Any
 from pytorch_metric_learning.utils import accuracy_calculator as host
 from torch import Tensor
 
-from ensemble_plugins.core.checks import check_count
+from ensemble_plugins.core.checks import check_counts
 
 _STOCK_METRICS = ("precision_at_1", "r_precision", "mean_average_precision_at_r")
 
@@ -20,8 +20,7 @@ class RecallCalculator(host.AccuracyCalculator):
     """
 
     def __init__(self, ks: Sequence[int] = (1, 2, 4, 8), **kwargs: Any) -> None:
-        for k in ks or [None]:
-            check_count("each of ks", k)
+        check_counts("ks", ks)
         self.ks, self.recalls = tuple(ks), [f"recall_at_{k}" for k in ks]
         for k, name in zip(ks, self.recalls, strict=True):  # the host finds metrics by this prefix
             setattr(self, f"calculate_{name}", partial(self._recall, k))

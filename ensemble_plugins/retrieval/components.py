@@ -12,7 +12,7 @@ from mmengine.registry import DATA_SAMPLERS, DATASETS, METRICS
 from pytorch_metric_learning.utils.common_functions import get_labels_to_indices
 from torch.utils.data import Sampler
 
-from ensemble_plugins.core.checks import check_choice, check_count
+from ensemble_plugins.core.checks import check_choice, check_count, check_counts
 from ensemble_plugins.engine.data import SPLITS, LabelledImages
 from ensemble_plugins.io.images import require_images
 from ensemble_plugins.io.labelled import class_names
@@ -81,8 +81,7 @@ class RetrievalMetric(BaseMetric):
 
     def __init__(self, ks: Sequence[int] = (1, 2, 4, 8)) -> None:
         super().__init__()
-        for k in ks or [None]:
-            check_count("each of ks", k)
+        check_counts("ks", ks)
         self.ks = ks
 
     def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:

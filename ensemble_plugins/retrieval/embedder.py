@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ensemble_plugins.core.boosting import join_members
-from ensemble_plugins.core.checks import MAX_MEMBERS, check_count
+from ensemble_plugins.core.checks import MAX_MEMBERS, check_count, check_counts
 from ensemble_plugins.core.diversity import at_least_float32
 from ensemble_plugins.core.partition import split_sizes
 
@@ -16,14 +16,7 @@ FORMAT_VERSION = 1
 
 
 def check_sizes(sizes: Sequence[int]) -> tuple[int, ...]:
-    if not isinstance(sizes, Sequence):
-        raise ValueError(
-            f"sizes must list each member's width, such as (96, 160, 256), got {sizes!r}"
-        )
-    check_count("the number of sizes", len(sizes), MAX_MEMBERS)
-    for size in sizes:
-        check_count("each size", size)
-    return tuple(sizes)
+    return check_counts("sizes", sizes, MAX_MEMBERS)
 
 
 def _member_sizes(
@@ -68,9 +61,8 @@ class BIEREmbedder(nn.Module):
         members: int | None = None,
     ) -> None:
         super().__init__()
-        self.widths = tuple(in_features) if isinstance(in_features, Sequence) else (in_features,)
-        for width in self.widths or [None]:
-            check_count("in_features", width)
+        widths = in_features if isinstance(in_features, Sequence) else [in_features]
+        self.widths = check_counts("in_features", widths)
         self.in_features, parts = sum(self.widths), len(self.widths)
         self.sizes = _member_sizes(sizes, embedding_size, members, parts if parts > 1 else 3)
         if parts not in (1, len(self.sizes)):

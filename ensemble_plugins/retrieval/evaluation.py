@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ensemble_plugins.core.boosting import normalised_members
-from ensemble_plugins.core.checks import check_count
+from ensemble_plugins.core.checks import check_counts
 from ensemble_plugins.core.measures import mean_correlation
 from ensemble_plugins.retrieval.embedder import check_sizes
 
@@ -95,8 +95,7 @@ def evaluate(
         labels: ``(queries,)``, numbers or strings.
         sizes: the members' widths. Adds ``memberN_recall@K`` and ``member_correlation``.
     """
-    for k in ks or [None]:
-        check_count("each of ks", k)
+    check_counts("ks", ks)
     if (gallery is None) != (gallery_labels is None):
         raise ValueError("give both gallery and gallery_labels, or neither")
     queries, query_names = items, names = _unit_vectors(embeddings, labels, "embeddings")

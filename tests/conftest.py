@@ -1,0 +1,137 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from PIL import Image
+
+from ensemble_plugins.cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """Return a folder of the research data, which is not part of this project."""
+
+    def find(name):
+        root = os.environ.get("ENSEMBLE_PLUGINS_DATA")
+        if not root or not Path(root, name).exists():
+            pytest.skip(f"set ENSEMBLE_PLUGINS_DATA to a folder that holds {name}")
+        return Path(root, name)
+
+    return find
+
+
+class Command:
+    """The command line, run in this process."""
+
+    def __init__(self, capsys):
+        self.capsys = capsys
+
+    def _run(self, arguments):
+        self.capsys.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *self.capsys.readouterr()
+
+    def __call__(self, *arguments):
+        status, out, err = self._run(arguments)
+        assert status == 0, err
+        return out
+
+    def json(self, *arguments):
+        return json.loads(self(*arguments))
+
+    def lines(self, *arguments):
+        return [json.loads(line) for line in self(*arguments).splitlines()]
+
+    def error(self, *arguments):
+        status, _, err = self._run(arguments)
+        assert status != 0
+        assert "Traceback" not in err
+        return err.splitlines()[-1]
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Command(capsys)
+
+
+@pytest.fixture(scope="session")
+def demo_run(tmp_path_factory):
+    """Return the work directory of a job's demo, trained briefly and only once."""
+    runs = {}
+
+    def run(job):
+        if job not in runs:
+            folder = tmp_path_factory.mktemp(job)
+            epochs = "train_cfg.max_epochs=" + ("8" if job == "classification" else "3")
+            arguments = ["train", f"{job}/demo", "--work-dir", str(folder), "--cfg-options", epochs]
+            assert main(arguments) == 0
+            runs[job] = folder
+        return runs[job]
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def python():
+    """Run a new Python process, in which the modules ``without`` cannot be imported."""
+
+    def run(*arguments, without=(), status=0, **options):
+        if without:
+            blocked = f"import sys; sys.modules.update(dict.fromkeys({list(without)!r}))\n"
+            arguments = ("-c", blocked + arguments[0], *arguments[1:])
+        command = [sys.executable, *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+        assert done.returncode == status, done.stderr[-3000:]
+        return done
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def torchrun(python):
+    """Run two ranks on the loopback interface."""
+
+    def run(*arguments):
+        launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+        environment = {
+            **os.environ,
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        }
+        return python(*launcher, "--nproc-per-node=2", *arguments, env=environment)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def write_classes():
+    """Write a folder per class, of noisy pictures whose colour gives the class away."""
+
+    def write(root, classes=4, images=6):
+        random = np.random.default_rng(0)
+        for label in range(classes):
+            (root / f"class{label}").mkdir(parents=True)
+            colour = random.integers(40, 215, 3)
+            for number in range(images):
+                pixels = (colour + random.integers(-40, 40, (32, 32, 3))).astype(np.uint8)
+                Image.fromarray(pixels).save(root / f"class{label}" / f"{number}.png")
+        return root
+
+    return write

@@ -1,0 +1,52 @@
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from ensemble_plugins.io.labelled import Sample, hold_out, read_labelled
+
+
+@pytest.fixture
+def read_csv(tmp_path):
+    def read(text):
+        (tmp_path / "a.png").touch()
+        (tmp_path / "b c.png").touch()
+        (tmp_path / "list.csv").write_bytes(text.encode())
+        return [(s.path.name, s.label) for s in read_labelled(tmp_path / "list.csv")]
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path,label\na.png,cat\nb c.png,café\n",
+        "\ufeffPath , LABEL\r\n\r\na.png, cat \r\n,\r\nb c.png,cafe\u0301",
+        'label,note,path\rcat,"x, y",a.png\r"café",,b c.png\r',
+    ],
+)
+def test_a_csv_as_people_save_it(read_csv, text):
+    assert read_csv(text) == [("a.png", "cat"), ("b c.png", "café")]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("path;label\na.png;cat", "line 1: expected the comma-separated header"),
+        ("path,label\n\na.png", "line 3: expected a path and a label"),
+        ("path,label\na.png,x\na.png,y", "line 3: expected each image once"),
+        ("path,label\ngone.png,x", r"missing.*gone\.png"),
+    ],
+)
+def test_a_bad_csv_names_the_fault(read_csv, text, message):
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        read_csv(text)
+
+
+def test_the_held_out_images_do_not_depend_on_order_and_no_class_is_emptied():
+    counts = {"one": 1, "two": 2, "many": 30}
+    samples = [Sample(Path(f"{c}/{i}"), c) for c, count in counts.items() for i in range(count)]
+    kept, held = hold_out(samples, 0.1)
+    assert Counter(s.label for s in held) == {"two": 1, "many": 3}
+    assert sorted(kept + held) == sorted(samples)
+    assert set(hold_out(samples[::-1], 0.1)[1]) == set(held)

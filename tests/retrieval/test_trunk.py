@@ -1,0 +1,48 @@
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+
+from ensemble_plugins.retrieval import BIEREmbedder, BIERLoss, MultiDepthTrunk
+from ensemble_plugins.retrieval.prefix import FrozenPrefix
+
+BACKBONES = {
+    "resnet18": ["layer3.1", "layer4.0"],
+    "test_vit": ["blocks.3", "blocks.4"],
+    "convnext_atto": ["stages.2.blocks.5", "stages.3.blocks.0"],
+    "mobilenetv3_small_050": ["blocks.4.0", "blocks.4.1"],  # its head is wider than its features
+    "swin_tiny_patch4_window7_224": ["layers.2.blocks.5", "layers.3.blocks.0"],
+}
+
+
+@pytest.mark.parametrize("name", BACKBONES)
+def test_a_backbone_trains_and_can_continue_from_its_frozen_prefix(name):
+    backbone = timm.create_model(name, num_classes=0).eval()
+    trunk = MultiDepthTrunk(backbone, pooling="stock")
+    assert trunk.layers == BACKBONES[name]
+    prefix, embedder = FrozenPrefix(trunk, 1), BIEREmbedder(trunk.widths, embedding_size=24)
+    images = torch.randn(3, *backbone.pretrained_cfg["input_size"])
+    with prefix.recording() as outputs:
+        features = trunk(images)
+    torch.testing.assert_close(features[:, -trunk.widths[-1] :], F.normalize(backbone(images)))
+    with prefix.replaying(outputs[0]):
+        torch.testing.assert_close(trunk(torch.zeros_like(images[:1])), features)
+    BIERLoss(embedder)(embedder(features), torch.tensor([0, 0, 1])).backward()
+    trained = [p for p in backbone.parameters() if p.requires_grad]
+    assert 0 < len(trained) < len(list(backbone.parameters())) / 2
+    assert all(parameter.grad is not None for parameter in trained)
+
+
+def test_a_rectified_map_is_pooled_by_its_generalised_mean():
+    backbone, images = (
+        timm.create_model("test_resnet", num_classes=0).eval(),
+        torch.randn(2, 3, 64, 64),
+    )
+    expected = F.normalize(F.lp_pool2d(backbone.forward_features(images), 3, 2).flatten(1))
+    torch.testing.assert_close(MultiDepthTrunk(backbone, 1)(images), expected, atol=1e-4, rtol=0)
+
+
+def test_each_member_reads_its_own_depth():
+    embedder, features = BIEREmbedder((3, 5), (4, 6)), torch.randn(2, 8, requires_grad=True)
+    embedder(features)[:, :4].sum().backward()
+    assert features.grad.any(0).tolist() == [True] * 3 + [False] * 5
