@@ -2,4 +2,4 @@
 
 _base_ = "../_base_/classification.py"
 
-model = dict(name="cifar_quick")
+model = dict(name="cifar_quick", ensemble=dict(supervised_layers=["stages.2", "neck.1"]))

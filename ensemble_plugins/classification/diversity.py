@@ -1,38 +1,54 @@
-"""A diversity loss on one layer of a classifier."""
+"""What an ensemble adds on one layer of a classifier: a diversity loss, or member classifiers."""
 
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ensemble_plugins.classification.settings import Settings
 from ensemble_plugins.core import diversity
 
+_POSITIONS = 16
+
+
+class MemberClassifiers(nn.Module):
+    """A linear classifier for each member of an earlier layer. Folding drops them."""
+
+    def __init__(self, members: Sequence[Tensor], classes: int) -> None:
+        super().__init__()
+        # A small map is read whole, as the layer after it would. A larger one is averaged.
+        positions = members[0].shape[2]
+        self.positions = positions if positions <= _POSITIONS else 1
+        self.weights = nn.ParameterList(
+            0.01 * torch.randn(classes, member.shape[1] * self.positions) for member in members
+        )
+        self.bias = nn.Parameter(torch.zeros(len(members) * classes))
+
+    def forward(self, members: Sequence[Tensor]) -> Tensor:
+        """Return ``(members, batch, classes)`` logits of ``(batch, width, positions)`` members."""
+        logits = [
+            F.linear(F.adaptive_avg_pool1d(member, self.positions).flatten(1), weight)
+            for member, weight in zip(members, self.weights, strict=True)
+        ]
+        return diversity.at_least_float32(torch.stack(logits)) + self.bias.view(len(logits), 1, -1)
+
 
 class LayerDiversity(nn.Module):
-    """The loss, with the regressors or auxiliary classifiers that it needs on this layer.
+    """The loss, with any regressors. timm neither optimises nor saves a criterion's parameters."""
 
-    They live in the model because timm neither optimises nor saves a criterion's parameters.
-    ``classes`` is given for an earlier layer, which has no logits of its own.
-    """
-
-    def __init__(self, settings: Settings, sizes: Sequence[int], classes: int | None) -> None:
+    def __init__(self, settings: Settings, sizes: Sequence[int]) -> None:
         super().__init__()
         self.kind, self.relative = settings.diversity, settings.diversity_scaling == "relative"
         self.adversaries = diversity.Adversaries(sizes) if self.kind == "adversarial" else None
-        self.classifiers = None
-        if classes and self.kind not in ("activation", "adversarial"):
-            self.classifiers = nn.ModuleList(nn.Linear(size, classes) for size in sizes)
 
-    def auxiliary_logits(self, members: Sequence[Tensor]) -> Tensor | None:
-        if self.classifiers is None:
-            return None
-        pairs = zip(self.classifiers, members, strict=True)
-        logits = torch.stack([classifier(member.mean(2)) for classifier, member in pairs])
-        return diversity.at_least_float32(logits)
+    def forward(
+        self, members: Sequence[Tensor], logits: Tensor, gain: Tensor | float
+    ) -> tuple[Tensor, Tensor]:
+        """Return the loss to train on and its plain value, for ``(batch, width, positions)``.
 
-    def forward(self, members: Sequence[Tensor], logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the loss to train on and its plain value, for ``(batch, width, positions)``."""
+        ``gain`` is the mean squared row norm of the classifier that reads these members.
+        """
         count, _, classes = logits.shape
         if self.kind == "disagreement":
             loss = diversity.disagreement_loss(logits)
@@ -45,7 +61,9 @@ class LayerDiversity(nn.Module):
             loss = diversity.activation_loss(members, per_dimension=self.relative)
         else:
             loss = self.adversaries([member.mean(2) for member in members])
-        # Both are quartic in the activations. Dividing by the value gives the gradient of the
-        # logarithm, which is the same whatever their scale.
-        size = loss.detach().abs().clamp(min=1e-12) if self.relative else 1
-        return loss / size, loss.detach()
+        if not self.relative:
+            return loss, loss.detach()
+        # Both are quartic in the activations. The gain puts them in units of logits, whatever the
+        # backbone's scale, and the logarithm bounds the pull on large ones. A plain logarithm,
+        # without the 1, would pull harder as a member fades, and kill it.
+        return loss.sign() * (gain**2 * loss.abs()).log1p(), loss.detach()

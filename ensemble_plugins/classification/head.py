@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ensemble_plugins.classification import taps
 from ensemble_plugins.classification.branches import Replay, grow_branches
-from ensemble_plugins.classification.diversity import LayerDiversity
+from ensemble_plugins.classification.diversity import LayerDiversity, MemberClassifiers
 from ensemble_plugins.classification.settings import Settings
 from ensemble_plugins.core.diversity import at_least_float32
 from ensemble_plugins.core.objectives import log_mean_probability
@@ -65,20 +65,29 @@ class EnsembleHead(nn.Module):
                 model, settings.members - 1, settings.branch_after, settings.branch_init
             )
         self._tap_classifiers(model)
-        self.layer_taps = [self._tap_layer(model, name) for name in settings.diversity_layers]
+        self.layer_taps = [self._tap_layer(model, name) for name in settings.earlier_layers]
 
-        sizes = [[self.width] * settings.members if self.branches else self._sizes(self.width)]
+        # Both are keyed by a layer's place: 0 for the last, then those of `earlier_layers`.
+        self.diversity, self.supervisors = nn.ModuleDict(), nn.ModuleDict()
+        sizes = {0: [self.width] * settings.members if self.branches else self._sizes(self.width)}
         if self.layer_taps:
             self._open()
             with taps.trial_run(model, self.branches) as images, torch.no_grad():
-                outputs = self._collect(model(images), (images,), {})
-            sizes = [[member.shape[1] for member in layer] for layer in outputs._layers]
-        self.diversity = nn.ModuleList(
-            LayerDiversity(settings, layer, self.classes if depth else None)
-            for depth, layer in enumerate(sizes if settings.diversity != "none" else [])
-        )
+                layers = self._collect(model(images), (images,), {})._layers
+            for place, name in enumerate(settings.earlier_layers, 1):
+                if name in settings.diversity_layers:
+                    sizes[place] = [member.shape[1] for member in layers[place]]
+                if settings.supervises(name):
+                    self.supervisors[str(place)] = MemberClassifiers(layers[place], self.classes)
+        for place in sizes if settings.diversity != "none" else ():
+            self.diversity[str(place)] = LayerDiversity(settings, sizes[place])
         distils = settings.objective == "distillation"
         self.gate = nn.Linear(self.width, settings.members) if distils else None
+
+    def gain(self) -> Tensor:
+        """Return the mean squared row norm of the classifier."""
+        weight = at_least_float32(self.classifiers[0].weight.detach())
+        return weight.square().sum() / len(weight)
 
     def _slices(self, width: int) -> list[slice]:
         return member_slices(width, self.settings.member_shares, self.settings.overlap)
@@ -123,7 +132,7 @@ class EnsembleHead(nn.Module):
 
     def _read(self, tap: taps.Tap, *, channels_last: bool) -> Tensor:
         if not tap.values:
-            raise ValueError("a layer of this ensemble was not run: check diversity_layers")
+            raise ValueError("a layer of this ensemble was not run: check the layers named")
         return taps.channels_first(tap.values[-1], channels_last=channels_last)
 
     def _split(self, values: list[Tensor]) -> list[Tensor]:

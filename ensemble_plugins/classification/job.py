@@ -9,6 +9,7 @@ import timm
 import torch
 from matplotlib.figure import Figure
 from mmengine import Config
+from mmengine.dist import get_world_size
 from mmengine.registry import DATASETS
 from timm.data import create_transform
 from timm.models._hub import save_for_hf
@@ -39,7 +40,11 @@ def write_demo_data(folder: Path) -> None:
 
 def configure(config: Config, trained: Checkpoint | None) -> None:
     if trained is None:
-        classes = DATASETS.build(config.train_dataloader.dataset).metainfo["classes"]
+        loader = config.train_dataloader
+        dataset = DATASETS.build(loader.dataset)
+        classes = dataset.metainfo["classes"]
+        # drop_last would leave a very small data set with no batch at all.
+        loader.batch_size = min(loader.batch_size, max(1, len(dataset) // get_world_size()))
     elif classes := trained.classes:
         config.test_dataloader.dataset.classes = classes
         config.model.pretrained = False

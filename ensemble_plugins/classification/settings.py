@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields
 from ensemble_plugins.core.checks import MAX_MEMBERS, check_choice, check_count, check_weight
 
 DEFAULT_DIVERSITY_WEIGHTS = {
-    "activation": 0.02,
-    "adversarial": 0.02,
+    "activation": 1.0,
+    "adversarial": 1.0,
     "disagreement": 0.05,
     "negative_correlation": 0.1,
     "absolute_correlation": 0.1,
@@ -27,6 +27,8 @@ class Settings:
     diversity_weight: float | None = None
     diversity_scaling: str = "relative"
     diversity_layers: Sequence[str] = ()
+    supervised_layers: Sequence[str] = ()
+    supervision_weight: float = 0.5
     objective: str = "independent"
     ensemble_weight: float = 0.0
     top_k: int = 1
@@ -36,8 +38,9 @@ class Settings:
     bagging: bool = False
 
     def __post_init__(self) -> None:
-        if isinstance(self.diversity_layers, str):  # one name, as a command line gives it
-            object.__setattr__(self, "diversity_layers", (self.diversity_layers,))
+        for name in ("diversity_layers", "supervised_layers"):
+            if isinstance(getattr(self, name), str):  # one name, as a command line gives it
+                object.__setattr__(self, name, (getattr(self, name),))
         check_count("members", self.members, MAX_MEMBERS)
         check_count("top_k", self.top_k, self.members)
         check_choice("diversity", self.diversity, DEFAULT_DIVERSITY_WEIGHTS)
@@ -45,7 +48,7 @@ class Settings:
         check_choice("objective", self.objective, OBJECTIVES)
         check_choice("branch_init", self.branch_init, ("perturbed", "random", "copy"))
         check_weight("diversity_weight", self.weight_of_diversity)
-        for name in ("overlap", "ensemble_weight", "temperature"):
+        for name in ("overlap", "ensemble_weight", "supervision_weight", "temperature"):
             check_weight(name, getattr(self, name))
         faults = {
             "temperature must be above 0": self.temperature == 0,
@@ -70,6 +73,15 @@ class Settings:
     def weight_of_diversity(self) -> float:
         weight = self.diversity_weight
         return DEFAULT_DIVERSITY_WEIGHTS[self.diversity] if weight is None else weight
+
+    @property
+    def earlier_layers(self) -> list[str]:
+        return list(dict.fromkeys([*self.diversity_layers, *self.supervised_layers]))
+
+    def supervises(self, layer: str) -> bool:
+        """Whether an earlier layer gets member classifiers. Some diversity losses need them."""
+        on_logits = self.diversity not in ("activation", "adversarial", "none")
+        return layer in self.supervised_layers or on_logits
 
     @property
     def member_shares(self) -> Sequence[float]:

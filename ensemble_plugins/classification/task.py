@@ -64,13 +64,15 @@ def ensemble_losses(
     if settings.ensemble_weight:
         loss = loss + settings.ensemble_weight * criterion(outputs.members.mean(0), target)
     diversity = torch.zeros_like(objective)
-    layer: Any
-    for layer, members in zip(head.diversity, outputs._layers, strict=False):
-        logits = layer.auxiliary_logits(members)
-        if logits is not None:
-            loss = loss + objectives.member_loss(criterion, logits, target)
-        term, value = layer(members, outputs.members if logits is None else logits)
-        loss, diversity = loss + settings.weight_of_diversity * term, diversity + value
+    for place, members in enumerate(outputs._layers):
+        logits, gain = outputs.members, 1.0 if place else head.gain()
+        if str(place) in head.supervisors:
+            logits = head.supervisors[str(place)](members)
+            supervision = objectives.member_loss(criterion, logits, target)
+            loss = loss + settings.supervision_weight * supervision
+        if str(place) in head.diversity:
+            term, value = head.diversity[str(place)](members, logits, gain)
+            loss, diversity = loss + settings.weight_of_diversity * term, diversity + value
     # A TreeNet sums over its members, so that each branch learns as fast as it would alone.
     loss = loss * (1 + len(head.branches))
     return {

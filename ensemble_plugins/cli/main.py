@@ -25,8 +25,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ImportError, NotImplementedError, OSError, ValueError) as error:
         if debug:
             raise
-        missing = error if isinstance(error, ImportError) else error.__cause__
-        message = import_advice(missing) if isinstance(missing, ImportError) else None
+        cause: BaseException | None = error
+        message = None
+        while cause and not message:  # mmengine wraps a failed import twice
+            message = import_advice(cause) if isinstance(cause, ImportError) else None
+            cause = cause.__cause__ or cause.__context__
         # A data-loader worker's error arrives with its traceback in the text.
         message = message or str(error).rpartition(f"\n{type(error).__name__}: ")[2].strip()
         print(f"ensemble-plugins: error: {message}", file=sys.stderr)

@@ -27,6 +27,7 @@ METRIC = "coco/bbox_mAP"
 def configure(config: Config, trained: Checkpoint | None) -> None:
     # The checkpoint carries the config, and mmdet's tools import what it names.
     config.setdefault("custom_imports", {"imports": ["ensemble_plugins.detection"]})
+    config.setdefault("visualizer", stock.VISUALIZER)  # DetInferencer fails without one
 
 
 def deployed(checkpoint: Checkpoint) -> tuple[nn.Module, Tensor]:

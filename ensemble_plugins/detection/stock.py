@@ -13,6 +13,10 @@ from ensemble_plugins.detection.heads import STOCK_HEADS
 from ensemble_plugins.engine.checkpoint import Checkpoint
 from ensemble_plugins.engine.config import nested_dicts
 
+VISUALIZER = {
+    "type": "DetLocalVisualizer",
+    "vis_backends": [{"type": "LocalVisBackend"}],
+}
 _PACK = {
     "type": "PackDetInputs",
     "meta_keys": ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor"),
@@ -69,7 +73,7 @@ def stock_config(checkpoint: Checkpoint) -> dict[str, Any]:
         },
         "test_evaluator": {"type": "CocoMetric", "metric": "bbox"},
         "test_cfg": {"type": "TestLoop"},
-        "visualizer": {"type": "DetLocalVisualizer", "name": "visualizer"},
+        "visualizer": VISUALIZER,
     }
 
 

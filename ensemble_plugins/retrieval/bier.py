@@ -11,7 +11,7 @@ from ensemble_plugins.retrieval.boosted import BoostedLoss
 from ensemble_plugins.retrieval.diversity import DIVERSITY_LOSSES
 from ensemble_plugins.retrieval.embedder import find_embedder
 
-DEFAULT_DIVERSITY_WEIGHTS = {"activation": 0.3, "adversarial": 0.03, "none": 0.0}
+DEFAULT_DIVERSITY_WEIGHTS = {"activation": 0.02, "adversarial": 0.02, "none": 0.0}
 
 
 class BIERLoss(BoostedLoss):

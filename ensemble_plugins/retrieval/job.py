@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import faiss  # noqa: F401 - so that its absence shows before training, not after
 import torch
 from matplotlib.figure import Figure
 from mmengine import Config

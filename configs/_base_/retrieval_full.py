@@ -1,0 +1,16 @@
+"""For the public retrieval sets: the whole backbone trains, with augmentation. Meant for a GPU."""
+
+_base_ = "../retrieval/bier_resnet18.py"
+
+model = dict(name="resnet50.a1_in1k", trained_blocks=None)
+train_dataloader = dict(
+    batch_size=120,
+    num_workers=8,
+    sampler=dict(images=60_000),
+    dataset=dict(augment="crop", cache=False),
+)
+test_dataloader = dict(batch_size=128, num_workers=8, dataset=dict(crop_share=0.875))
+train_cfg = dict(max_epochs=10)
+optim_wrapper = dict(
+    optimizer=dict(lr=3e-5), paramwise_cfg=dict(custom_keys=dict(embedder=dict(lr_mult=10)))
+)

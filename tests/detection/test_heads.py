@@ -1,0 +1,113 @@
+import copy
+
+import pytest
+import torch
+from mmengine import Config
+from mmengine.structures import InstanceData
+
+from ensemble_plugins.detection.heads import STOCK_HEADS
+
+BASES = {
+    "GridRetinaHead": "retinanet/retinanet_r50_fpn_1x_coco.py",
+    "GridFCOSHead": "fcos/fcos_r50-caffe_fpn_gn-head_1x_coco.py",
+    "GridATSSHead": "atss/atss_r50_fpn_1x_coco.py",
+    "GridRTMDetHead": "rtmdet/rtmdet_tiny_8xb32-300e_coco.py",
+}
+BOXES = torch.tensor([[8.0, 8, 48, 56], [40, 30, 120, 110]])
+pytestmark = pytest.mark.parametrize("kind", BASES)
+
+
+def build(kind, *, stock=False, **options):
+    """Build the head of mmdet's own config, narrowed, with only its type changed."""
+    from mmdet.registry import MODELS
+    from mmdet.utils import register_all_modules
+    from mmengine.hub import get_config
+
+    register_all_modules()
+    model = get_config(f"mmdet::{BASES[kind]}").model
+    head = {**model.bbox_head, "type": STOCK_HEADS[kind] if stock else kind, **options}
+    head |= {"num_classes": 3, "in_channels": 32, "feat_channels": 32, "stacked_convs": 2}
+    if kind == "GridRTMDetHead":
+        head["norm_cfg"] = {"type": "BN"}
+    head |= {"train_cfg": model.get("train_cfg"), "test_cfg": {**model.test_cfg, "score_thr": 0}}
+    built = MODELS.build(Config({"head": head}).head)
+    built.init_weights()
+    return built
+
+
+def batch(head, boxes=BOXES):
+    from mmdet.structures import DetDataSample
+
+    shapes = dict.fromkeys(("img_shape", "pad_shape", "ori_shape"), (128, 128))
+    samples = [DetDataSample(metainfo={**shapes, "scale_factor": (1, 1)}) for _ in range(2)]
+    for sample, own in zip(samples, (boxes[:0], boxes), strict=True):
+        sample.gt_instances = InstanceData(bboxes=own, labels=torch.arange(len(own)) + 1)
+    sides = [128 // stride for stride, _ in head.prior_generator.strides]
+    return [torch.randn(2, 32, side, side) for side in sides], samples
+
+
+def total(losses):
+    return sum(sum(value) if isinstance(value, list) else value for value in losses.values())
+
+
+@pytest.mark.parametrize(
+    "grid",
+    [
+        {},
+        {"loss": "logistic", "block_size": 1},
+        {"loss": "head", "template_size": 5, "deep_supervision": True},
+    ],
+)
+def test_grid_loss_trains_the_tower_and_every_parameter(kind, grid):
+    head = build(kind, grid=grid)
+    losses = head.loss(*batch(head))
+    tower = next(head.cls_convs.parameters())
+    assert torch.autograd.grad(losses["loss_grid"], tower, retain_graph=True)[0].any()
+    total(losses).backward()
+    assert all(parameter.grad.isfinite().all() for parameter in head.parameters())
+
+
+def test_images_with_no_boxes_give_the_same_keys_and_a_finite_loss(kind):
+    head = build(kind)
+    losses = head.loss(*batch(head, BOXES[:0]))
+    assert losses.keys() == head.loss(*batch(head)).keys()
+    total(losses).backward()
+    assert all(parameter.grad.isfinite().all() for parameter in head.parameters())
+
+
+def test_a_stock_checkpoint_loads_and_gives_the_stock_losses_and_detections(kind):
+    stock, head = build(kind, stock=True), build(kind)
+    head.load_state_dict(stock.state_dict())
+    features, samples = batch(head)
+    expected, actual = (h.loss(features, copy.deepcopy(samples)) for h in (stock, head))
+    torch.testing.assert_close({key: actual[key] for key in expected}, expected)
+    expected, actual = (h.eval().predict(features, samples)[1] for h in (stock, head))
+    assert len(expected) > 0
+    assert torch.equal(actual.bboxes, expected.bboxes)
+
+
+def test_the_blocks_of_each_sample_sum_to_the_heads_own_score(kind):
+    head = build(kind, **({"pred_kernel_size": 3} if kind == "GridRTMDetHead" else {}))
+    head.grid.offsets.data.normal_()
+    with head.grid.watch(*head._branches(), head.loss_cls) as step:
+        head.loss(*batch(head))
+    samples = head.grid._choose(step, 3)
+    scores = torch.cat([call[0] for call in step.criterion_calls])[samples.priors, samples.classes]
+    torch.testing.assert_close(head.grid._block_scores(step, 0, samples, 3).sum(1), scores)
+    assert set(samples.classes[samples.is_object].tolist()) == {1, 2}
+
+
+def test_autocast_stays_close_to_float32(kind):
+    head = build(kind)
+    features, samples = batch(head)
+    expected = head.loss(features, samples)["loss_grid"]
+    with torch.autocast("cpu", torch.bfloat16):
+        actual = head.loss(features, samples)["loss_grid"]
+    torch.testing.assert_close(actual, expected, rtol=0.1, atol=0)
+
+
+def test_bad_options_are_refused(kind):
+    with pytest.raises(ValueError, match="template_size must be odd"):
+        build(kind, grid={"template_size": 4})
+    with pytest.raises(TypeError, match="wieght"):
+        build(kind, grid={"wieght": 1})

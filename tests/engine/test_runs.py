@@ -1,0 +1,114 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from scipy import stats
+
+from ensemble_plugins.engine.checkpoint import Checkpoint, parse_config
+from ensemble_plugins.engine.compare import paired_gain, verdict
+from ensemble_plugins.engine.runner import ResumableHook
+
+JOBS = ["classification", "retrieval", "detection"]
+TRAIN = (
+    "train",
+    "classification/demo",
+    "--work-dir",
+    "run",
+    "--cfg-options",
+    "train_cfg.max_epochs=1",
+)
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_checkpoint_has_a_version_and_opens_with_weights_only(demo_run, job):
+    assert torch.load(demo_run(job) / "final.pth", weights_only=True)["meta"]["format_version"] == 1
+
+
+def test_a_newer_checkpoint_is_refused(cli):
+    torch.save({"meta": {"format_version": 2}}, "new.pth")
+    assert "upgrade ensemble-plugins" in cli.error("export", "new.pth", "export")
+
+
+def test_the_config_in_a_checkpoint_is_read_and_never_run(cli, demo_run):
+    assert parse_config("a = dict(b=[dict(c=-1)], d=(None,))") == {
+        "a": {"b": [{"c": -1}], "d": (None,)}
+    }
+    content = torch.load(demo_run("detection") / "final.pth", weights_only=True)
+    content["meta"]["cfg"] += "\nx = open('ran', 'w')"
+    torch.save(content, "a.pth")
+    assert "holds code" in cli.error("export", "a.pth", "export")
+    assert not Path("ran").exists()
+
+
+def test_results_are_never_overwritten_unasked(cli):
+    cli(*TRAIN)
+    before = Path("run/final.pth").read_bytes()
+    assert "--overwrite" in cli.error(*TRAIN)
+    assert "differs in randomness" in cli.error(*TRAIN, "--seed", 1, "--resume")
+    assert "--overwrite" in cli.error("test", TRAIN[1], "run/final.pth", "--work-dir", "run")
+    assert "nonsense" in cli.error(*TRAIN, "model.name=nonsense", "--overwrite")
+    assert Path("run/final.pth").read_bytes() == before
+    cli(*TRAIN, "--seed", 1, "--overwrite")
+    assert Path("run/final.pth").read_bytes() != before
+
+
+@pytest.mark.parametrize(
+    ("job", "option"),
+    [
+        ("classification", "model.ensemble.diversity=adversarial"),
+        ("retrieval", "model.loss.diversity=adversarial"),
+        ("detection", "model.bbox_head.grid.deep_supervision=True"),
+    ],
+)
+def test_a_resumed_run_equals_an_uninterrupted_one(cli, monkeypatch, job, option):
+    def stop(hook, runner, **_):
+        if runner.epoch == 1:
+            raise KeyboardInterrupt
+
+    options = "train_cfg.max_epochs=2", "checkpoint_seconds=0", option
+    arguments = "train", f"{job}/demo", "--cfg-options", *options
+    cli(*arguments, "--work-dir", "whole")
+    with monkeypatch.context() as patch:
+        patch.setattr(ResumableHook, "before_train_iter", stop)
+        assert "interrupted" in cli.error(*arguments, "--work-dir", "cut")
+    assert torch.load("cut/last.pth", weights_only=True)["meta"]["epoch"] == 1
+    cli(*arguments, "--work-dir", "cut", "--resume")
+    whole, cut = (Checkpoint.read(f"{run}/final.pth").state_dict for run in ("whole", "cut"))
+    torch.testing.assert_close(cut, whole, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("job", "option", "metric"),
+    [
+        ("classification", "model.ensemble.diversity=adversarial", "nll"),
+        ("retrieval", "model.loss.diversity=adversarial", "map@r"),
+    ],
+)
+def test_two_ranks_train_and_count_every_test_image_once(cli, torchrun, job, option, metric):
+    options = "--cfg-options", "train_cfg.max_epochs=1", option
+    done = torchrun("-m", "ensemble_plugins", "train", f"{job}/demo", "--work-dir", "run", *options)
+    alone = cli.json("test", f"{job}/demo", "run/final.pth", *options)
+    assert json.loads(done.stdout)[metric] == pytest.approx(alone[metric], abs=1e-5)
+
+
+def test_compare_writes_its_files_and_reuses_finished_runs(cli):
+    arguments = "compare", *TRAIN[1:], "--split", "val"
+    cli(*arguments, "--seeds", 1)
+    written = Path("run/baseline/seed0/final.pth").stat().st_mtime_ns
+    printed = cli(*arguments, "--seeds", 2)
+    assert Path("run/baseline/seed0/final.pth").stat().st_mtime_ns == written
+    comparison = json.loads(Path("run/comparison.json").read_text())
+    ours, stock = comparison["ensemble"], comparison["baseline"]
+    assert len(ours["scores"]) == len(stock["train_seconds"]) == 2
+    assert (ours["flops"], ours["parameters"]) == (stock["flops"], stock["parameters"])
+    assert comparison["verdict"] in printed
+    assert comparison["verdict"] in Path("run/report.html").read_text()
+
+
+def test_the_interval_is_scipys_and_decides_the_verdict():
+    ours, theirs = [0.8, 0.7, 0.75], [0.7, 0.72, 0.7]
+    gain = paired_gain(ours, theirs)
+    assert gain["interval"] == pytest.approx(stats.ttest_rel(ours, theirs).confidence_interval())
+    assert verdict(gain, "accuracy").startswith("No clear difference")
+    assert "is worse" in verdict(paired_gain([0.5, 0.51], [0.7, 0.711]), "accuracy")
