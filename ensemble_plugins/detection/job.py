@@ -49,6 +49,7 @@ def export(checkpoint: Checkpoint, folder: Path) -> float:
     write_weights(
         folder / "model.pth", {"meta": meta, "state_dict": stock.stock_weights(checkpoint)}
     )
+    exported: Any
     exported, images = deployed(Checkpoint.read(folder / "model.pth"))
     trained = stock.trained_detector(checkpoint)
     features = [detector.extract_feat(images[:1]) for detector in (trained, exported)]

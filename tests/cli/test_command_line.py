@@ -15,7 +15,7 @@ HOSTS = {"timm", "pytorch_metric_learning", "faiss", "mmengine", "mmcv", "mmdet"
         ("train classification/quick_cifar --data .", "no labelled images"),
         ("train retrieval/bier_resnet18 --data .", "no labelled images"),
         (
-            "train detection/grid_retinanet_fddb --data . --cfg-options model.backbone.init_cfg=None",
+            "train detection/demo --data .",
             "FDDB-fold-01",
         ),
         ("train classification/demo --epochs 3", "unrecognized arguments: --epochs"),

@@ -16,7 +16,7 @@ import importlib.machinery, importlib.util, json, torch, torchvision
 from unittest.mock import MagicMock
 if importlib.util.find_spec("mmcv._ext") is None:
     ops = sys.modules["mmcv._ext"] = MagicMock(__spec__=importlib.machinery.ModuleSpec("ext", None))
-    ops.nms = lambda boxes, scores, iou_threshold, offset: torchvision.ops.nms(boxes, scores, iou_threshold)
+    ops.nms = lambda *found, iou_threshold, offset: torchvision.ops.nms(*found, iou_threshold)
 from mmdet.apis import DetInferencer, init_detector
 detector = init_detector("export/config.py", "export/model.pth", device="cpu")
 assert type(detector.bbox_head).__name__ == "RetinaHead"
