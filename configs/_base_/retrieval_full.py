@@ -3,6 +3,8 @@
 _base_ = "../retrieval/bier_resnet18.py"
 
 model = dict(name="resnet50.a1_in1k", trained_blocks=None)
+baseline = dict(_delete_=True, model=dict(members=1, loss=None))
+
 train_dataloader = dict(
     batch_size=120,
     num_workers=8,

@@ -3,3 +3,4 @@
 _base_ = "./bier_resnet18.py"
 
 model = dict(base_loss=dict(type="BinomialDevianceLoss"))
+baseline = dict(_delete_=True, model=dict(members=1, loss=None))

@@ -13,7 +13,13 @@ model = dict(
     base_loss=dict(type="MultiSimilarityLoss"),
     loss=dict(),  # the keywords of BIERLoss
 )
-baseline = dict(model=dict(members=1, loss=None))
+# One embedding of the last layer, at its own best learning rate.
+baseline = dict(
+    model=dict(members=1, loss=None),
+    optim_wrapper=dict(
+        optimizer=dict(lr=1e-4), paramwise_cfg=dict(custom_keys=dict(embedder=dict(lr_mult=3)))
+    ),
+)
 
 train_dataloader = dict(
     batch_size=60,
