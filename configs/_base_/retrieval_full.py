@@ -3,7 +3,9 @@
 _base_ = "../retrieval/bier_resnet18.py"
 
 model = dict(name="resnet50.a1_in1k", trained_blocks=None)
-baseline = dict(_delete_=True, model=dict(members=1, loss=None))
+baseline = dict(
+    _delete_=True, model=dict(members=1, sizes="_delete_", depths="_delete_", loss=None)
+)
 
 train_dataloader = dict(
     batch_size=120,

@@ -3,4 +3,6 @@
 _base_ = "./bier_resnet18.py"
 
 model = dict(base_loss=dict(type="BinomialDevianceLoss"))
-baseline = dict(_delete_=True, model=dict(members=1, loss=None))
+baseline = dict(
+    _delete_=True, model=dict(members=1, sizes="_delete_", depths="_delete_", loss=None)
+)

@@ -15,7 +15,7 @@ model = dict(
 )
 # One embedding of the last layer, at its own best learning rate.
 baseline = dict(
-    model=dict(members=1, loss=None),
+    model=dict(members=1, sizes="_delete_", depths="_delete_", loss=None),
     optim_wrapper=dict(
         optimizer=dict(lr=1e-4), paramwise_cfg=dict(custom_keys=dict(embedder=dict(lr_mult=3)))
     ),

@@ -4,7 +4,9 @@ _base_ = "./bier_resnet18.py"
 demo_data = True
 
 model = dict(name="test_resnet", pretrained=False, trained_blocks=None, embedding_size=96)
-baseline = dict(_delete_=True, model=dict(members=1, loss=None))
+baseline = dict(
+    _delete_=True, model=dict(members=1, sizes="_delete_", depths="_delete_", loss=None)
+)
 
 train_dataloader = dict(batch_size=25, sampler=dict(images=500), dataset=dict(size=32))
 test_dataloader = dict(batch_size=128, dataset=dict(size=32))

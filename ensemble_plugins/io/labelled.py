@@ -54,7 +54,10 @@ def _read_folders(root: Path) -> list[Sample]:
 
 
 def _read_csv(path: Path) -> list[Sample]:
-    reader = csv.reader(io.StringIO(read_text(path)), skipinitialspace=True, strict=True)
+    text = read_text(path)
+    # Spreadsheets save with the separator of their locale.
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         rows = [(reader.line_num, row) for row in reader if "".join(row).strip()]
     except csv.Error as error:
@@ -64,7 +67,7 @@ def _read_csv(path: Path) -> list[Sample]:
     (line, first), *body = rows
     header = [cell.strip().lower() for cell in first]
     if header.count("path") != 1 or header.count("label") != 1:
-        raise Row(path, line, ",".join(first)).error("the comma-separated header path,label")
+        raise Row(path, line, ",".join(first)).error("the header path,label")
     samples: dict[Path, Sample] = {}
     for line, cells in body:
         row = Row(path, line, ",".join(cells))

@@ -1,5 +1,7 @@
 """The model with which mmengine's Runner trains an embedding, and the hook that starts it."""
 
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -97,9 +99,7 @@ class TimmEmbedder(BaseModel):
 
     def forward(self, inputs: Tensor, data_samples: dict[str, Any], mode: str = "predict") -> Any:
         if mode == "loss" and self.replays and self.prefix:
-            blank = torch.zeros(1, 3, self.image_size, self.image_size, device=inputs.device)
-            with self.prefix.replaying(inputs):
-                vectors = self.embedder(self.trunk(blank))
+            vectors = self.embedder(self._continue(self.prefix, inputs))
         else:
             vectors = self.embedder(self.trunk(inputs))
         if mode != "loss":
@@ -107,29 +107,43 @@ class TimmEmbedder(BaseModel):
         with torch.autocast(vectors.device.type, enabled=False):
             return {"loss": self.criterion(vectors, data_samples["label"])}
 
+    def _can_cache(self, prefix: FrozenPrefix, count: int) -> bool:
+        """Return whether ``count`` outputs fit, and all that follows depends on them alone."""
+        generator = torch.Generator().manual_seed(0)
+        images = torch.randn(2, 3, self.image_size, self.image_size, generator=generator)
+        images = images.to(self.data_preprocessor.mean.device)
+        try:
+            with prefix.recording() as outputs:
+                expected = self.trunk(images)
+            same = torch.allclose(self._continue(prefix, outputs[0]), expected, atol=1e-4)
+        except (AttributeError, RuntimeError):  # a block returns a tuple, or is bypassed
+            return False
+        return same and outputs[0][0].nbytes * count <= _MAX_CACHE_BYTES
+
+    def _continue(self, prefix: FrozenPrefix, outputs: Tensor) -> Tensor:
+        blank = torch.zeros(1, 3, self.image_size, self.image_size)
+        with prefix.replaying(outputs):
+            return self.trunk(blank.to(self.data_preprocessor.mean.device))
+
     @torch.no_grad()
     def look_at(self, dataset: LabelledImages) -> Tensor:
         """Return features of the training images, and cache the frozen prefix's if asked to."""
-        paths, cache = [sample.path for sample in dataset.samples], dataset.cache
-        prefix = self.prefix if cache is not None and self.keeps_statistics else None
+        paths, prefix = [sample.path for sample in dataset.samples], self.prefix
         stride = -(-len(paths) // _IMAGES_FOR_INITIALISATION)
-        features = []
-        chosen = paths if prefix else paths[::stride]
-        for images in image_batches(chosen, dataset.size, dataset.crop_share, "read images"):
-            images = self.data_preprocessor.scale(images)
-            if prefix is None or cache is None:
-                features.append(self.trunk(images))
-                continue
-            with prefix.recording() as outputs:
-                features.append(self.trunk(images))
-            if outputs[0][0].nbytes * len(paths) > _MAX_CACHE_BYTES:
-                raise ValueError(
-                    f"caching {len(paths):,} images takes over {_MAX_CACHE_BYTES >> 30} GB: "
-                    "pass --cfg-options train_dataloader.dataset.cache=False"
-                )
-            cache.update(enumerate(outputs[0].cpu(), len(cache)))
-        self.replays = prefix is not None
-        return torch.cat(features)[:: stride if prefix else 1]
+
+        def batches(chosen: list[Path]) -> Iterator[Tensor]:
+            read = image_batches(chosen, dataset.size, dataset.crop_share, "read images")
+            return map(self.data_preprocessor.scale, read)
+
+        if prefix is not None and self.keeps_statistics and dataset.cache is not None:
+            if self._can_cache(prefix, len(paths)):
+                with prefix.recording() as outputs:
+                    features = torch.cat([self.trunk(images) for images in batches(paths)])
+                dataset.cache = dict(enumerate(row for output in outputs for row in output))
+                self.replays = True
+                return features[::stride]
+            dataset.cache = None
+        return torch.cat([self.trunk(images) for images in batches(paths[::stride])])
 
 
 @HOOKS.register_module()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ensemble_plugins.retrieval.trunk import MultiDepthTrunk, block_names
 
@@ -30,7 +30,11 @@ class FrozenPrefix:
     @contextmanager
     def recording(self) -> Iterator[list[Tensor]]:
         outputs: list[Tensor] = []
-        with self.layer.register_forward_hook(lambda *call: outputs.append(call[2].clone())):
+
+        def keep(_layer: nn.Module, _inputs: object, output: Tensor) -> None:
+            outputs.append(output.to("cpu", copy=True))
+
+        with self.layer.register_forward_hook(keep):
             yield outputs
 
     @contextmanager
@@ -39,5 +43,5 @@ class FrozenPrefix:
 
         This uses the model's own ``forward``, so no architecture needs code of its own.
         """
-        with self.layer.register_forward_hook(lambda *call: outputs.to(call[2].dtype)):
+        with self.layer.register_forward_hook(lambda *call: outputs.to(call[2], copy=True)):
             yield

@@ -21,6 +21,8 @@ def read_csv(tmp_path):
     "text",
     [
         "path,label\na.png,cat\nb c.png,café\n",
+        "path;label\na.png;cat\nb c.png;café\n",
+        "path\tlabel\na.png\tcat\nb c.png\tcafé\n",
         "\ufeffPath , LABEL\r\n\r\na.png, cat \r\n,\r\nb c.png,cafe\u0301",
         'label,note,path\rcat,"x, y",a.png\r"café",,b c.png\r',
     ],
@@ -32,7 +34,7 @@ def test_a_csv_as_people_save_it(read_csv, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("path;label\na.png;cat", "line 1: expected the comma-separated header"),
+        ("a.png,cat", "line 1: expected the header path,label"),
         ("path,label\n\na.png", "line 3: expected a path and a label"),
         ("path,label\na.png,x\na.png,y", "line 3: expected each image once"),
         ("path,label\ngone.png,x", r"missing.*gone\.png"),
