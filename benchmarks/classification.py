@@ -1,4 +1,4 @@
-"""Prints the classification ablation table of docs/results.md.
+"""Prints a table of every way to build and train a classifier ensemble.
 
 Each row is one seed of a narrow CIFAR-10 Quick, scored on the validation split. Finished runs in
 the work directory are reused.
