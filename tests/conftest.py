@@ -135,3 +135,11 @@ def write_classes():
         return root
 
     return write
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)

@@ -35,6 +35,11 @@ class _Samples(NamedTuple):
     is_object: Tensor
 
 
+def _take(values: Tensor, rows: Tensor) -> Tensor:
+    """Return ``values[rows]``, whose own gradient sums repeated rows in no fixed order on a CPU."""
+    return values.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+
+
 class GridLoss(nn.Module):
     """Everything that grid loss adds to a head. Export drops this module and nothing else.
 
@@ -154,7 +159,8 @@ class GridLoss(nn.Module):
         reach = torch.arange(self.size, device=features.device) - self.size // 2
         rows, columns = row[:, None, None] + reach[:, None], column[:, None, None] + reach
         inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
-        cells = features[image[:, None, None], :, rows % height, columns % width]
+        places = (image[:, None, None] * height + rows % height) * width + columns % width
+        cells = _take(features.permute(0, 2, 3, 1).flatten(0, 2), places)
         return (cells * inside[..., None]).permute(0, 3, 1, 2)
 
     def _block_scores(self, step: Step, layer: int, samples: _Samples, outputs: int) -> Tensor:
@@ -172,10 +178,10 @@ class GridLoss(nn.Module):
                 template, bias = self.templates[auxiliary], self.biases[auxiliary]
             assert bias is not None
             windows = self._windows(features, priors // anchors)
-            offsets = self.offsets[layer, rows]
-            scores.append(
-                block_scores(windows, template[rows], bias[rows], offsets, self.block_size)
+            template, bias, offsets = (
+                _take(values, rows) for values in (template, bias, self.offsets[layer])
             )
+            scores.append(block_scores(windows, template, bias, offsets, self.block_size))
             start = end
         return torch.cat(scores)
 

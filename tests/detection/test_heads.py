@@ -111,3 +111,16 @@ def test_bad_options_are_refused(kind):
         build(kind, grid={"template_size": 4})
     with pytest.raises(TypeError, match="wieght"):
         build(kind, grid={"wieght": 1})
+
+
+def test_the_same_batch_gives_the_same_gradients_on_several_threads(kind, two_threads):
+    head = build(kind, grid={"deep_supervision": True, "negatives": 50})
+    features, samples = batch(head)
+
+    def gradients():
+        head.zero_grad()
+        total(head.loss(features, samples)).backward()
+        return torch.cat([parameter.grad.flatten() for parameter in head.parameters()])
+
+    first = gradients()
+    assert all(torch.equal(first, gradients()) for _ in range(5))
