@@ -2,7 +2,7 @@
 
 _base_ = "./bier_resnet18.py"
 
-model = dict(base_loss=dict(type="BinomialDevianceLoss"))
+model = dict(base_loss=dict(type="BinomialDevianceLoss"), depths=["layer3.1", "layer4.0"])
 baseline = dict(
     _delete_=True, model=dict(members=1, sizes="_delete_", depths="_delete_", loss=None)
 )

@@ -15,7 +15,7 @@ DEFAULT_DIVERSITY_WEIGHTS = {"activation": 0.02, "adversarial": 0.02, "none": 0.
 
 
 class BIERLoss(BoostedLoss):
-    """``BoostedLoss`` plus a diversity loss. The defaults are the recipe that measured best.
+    """``BoostedLoss`` plus a diversity loss.
 
     Args:
         embedder: the ``BIEREmbedder``, whose raw activations the diversity loss needs. Its

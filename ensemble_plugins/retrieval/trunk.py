@@ -34,7 +34,8 @@ class MultiDepthTrunk(nn.Module):
 
     Args:
         backbone: a timm model, created with ``num_classes=0``.
-        depths: how many parts. Or the names of the layers that give the parts before the last.
+        depths: how many parts. If the last stage has too few blocks, its first gives several.
+            Or the names of the layers that give the parts before the last.
         pooling: ``"auto"`` takes the generalised mean (GeM) of a map that ends in a ReLU, and is
             otherwise ``"stock"``: the class token if the model uses one, or else the average.
         image_size: the side of the images, if the backbone cannot take its default.
@@ -59,12 +60,24 @@ class MultiDepthTrunk(nn.Module):
         with torch.no_grad():
             backbone.eval()
             maps = self._maps(images.to(next(backbone.parameters())))
+            if not isinstance(depths, Sequence):
+                early = self._before_last_stage(maps)
+                self.layers[:early] = self.layers[early : early + 1] * early
+                maps[:early] = [maps[early]] * early
             self.gem = [pooling == "auto" and m.ndim == 4 and bool(m.min() >= 0) for m in maps]
             # A head with layers of its own stays: they are pretrained, and must all be trained.
             self.gem[-1] &= backbone.head_hidden_size == backbone.num_features
             self.widths = tuple(part.shape[1] for part in self._pooled(maps))
         for module, mode in modes.items():
             module.training = mode
+
+    def _before_last_stage(self, maps: list[Tensor]) -> int:
+        """Return how many maps precede the first one with the output's resolution.
+
+        A member that reads those is weak. If no layer has that resolution, all stay.
+        """
+        *layers, output = (m.numel() // self._pool(m, gem=False).numel() for m in maps)
+        return layers.index(output) if output in layers else 0
 
     def _maps(self, images: Tensor) -> list[Tensor]:
         outputs: dict[nn.Module, Any] = {}

@@ -7,11 +7,11 @@ from ensemble_plugins.retrieval import BIEREmbedder, BIERLoss, MultiDepthTrunk
 from ensemble_plugins.retrieval.prefix import FrozenPrefix
 
 BACKBONES = {
-    "resnet18": ["layer3.1", "layer4.0"],
+    "resnet18": ["layer4.0", "layer4.0"],
     "test_vit": ["blocks.3", "blocks.4"],
-    "convnext_atto": ["stages.2.blocks.5", "stages.3.blocks.0"],
+    "convnext_atto": ["stages.3.blocks.0", "stages.3.blocks.0"],
     "mobilenetv3_small_050": ["blocks.4.0", "blocks.4.1"],  # its head is wider than its features
-    "swin_tiny_patch4_window7_224": ["layers.2.blocks.5", "layers.3.blocks.0"],
+    "swin_tiny_patch4_window7_224": ["layers.3.blocks.0", "layers.3.blocks.0"],
 }
 
 
@@ -31,6 +31,20 @@ def test_a_backbone_trains_and_can_continue_from_its_frozen_prefix(name):
     trained = [p for p in backbone.parameters() if p.requires_grad]
     assert 0 < len(trained) < len(list(backbone.parameters())) / 2
     assert all(parameter.grad is not None for parameter in trained)
+
+
+@pytest.mark.parametrize(
+    ("name", "depths", "layers", "widths"),
+    [
+        ("resnet50", 3, ["layer4.0", "layer4.1"], (2048, 2048, 2048)),
+        ("resnet50", 4, ["layer4.0", "layer4.0", "layer4.1"], (2048, 2048, 2048, 2048)),
+        ("resnet10t", 3, ["layer2.0", "layer3.0"], (128, 256, 512)),
+        ("resnet18", ["layer3.1", "layer4.0"], ["layer3.1", "layer4.0"], (256, 512, 512)),
+    ],
+)
+def test_an_earlier_stage_is_read_only_by_name_or_for_want_of_blocks(name, depths, layers, widths):
+    trunk = MultiDepthTrunk(timm.create_model(name, num_classes=0), depths, image_size=64)
+    assert (trunk.layers, trunk.widths) == (layers, widths)
 
 
 def test_a_rectified_map_is_pooled_by_its_generalised_mean():
