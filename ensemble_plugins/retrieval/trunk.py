@@ -88,7 +88,7 @@ class MultiDepthTrunk(nn.Module):
             outputs[layer] = (output[0] if isinstance(output, tuple | list) else output).clone()
 
         with ExitStack() as hooks:
-            for layer in layers:
+            for layer in set(layers):
                 hooks.enter_context(layer.register_forward_hook(keep))
             last = self.backbone.forward_features(images)
         if not all(layer in outputs for layer in layers):
@@ -106,14 +106,19 @@ class MultiDepthTrunk(nn.Module):
         return values.clamp(min=1e-6).pow(_GEM_POWER).mean(2).pow(1 / _GEM_POWER)
 
     def _pooled(self, maps: list[Tensor]) -> list[Tensor]:
-        parts = [self._pool(m, gem=gem) for m, gem in zip(maps[:-1], self.gem, strict=False)]
+        distinct = dict(zip(self.layers, zip(maps, self.gem, strict=True), strict=False))
+        parts = {name: _unit(self._pool(m, gem=gem)) for name, (m, gem) in distinct.items()}
         last = (
             self._pool(maps[-1], gem=True) if self.gem[-1] else self.backbone.forward_head(maps[-1])
         )
-        return [F.normalize(at_least_float32(part)) for part in (*parts, last)]
+        return [*(parts[name] for name in self.layers), _unit(last)]
 
     def forward(self, images: Tensor) -> Tensor:
         return torch.cat(self._pooled(self._maps(images)), dim=1)
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    return F.normalize(at_least_float32(vectors))
 
 
 def _layer_names(backbone: nn.Module, depths: int | Sequence[str]) -> list[str]:
