@@ -110,6 +110,7 @@ test_dataloader = dict(
     ),
 )
 test_evaluator = dict(type="FDDBMetric")
+test_cfg = dict(type="OcclusionTestLoop", shares=[0.4])
 
 train_cfg = dict(type="EpochBasedTrainLoop", max_epochs=3)
 optim_wrapper = dict(

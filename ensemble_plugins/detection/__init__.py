@@ -5,6 +5,7 @@ from ensemble_plugins.detection import mmcv_ops
 mmcv_ops.provide()  # before anything imports mmcv.ops
 
 from ensemble_plugins.detection import loaders  # noqa: E402, F401
+from ensemble_plugins.detection.erasing import RandomObjectErasing  # noqa: E402
 from ensemble_plugins.detection.fddb import FDDBDataset, FDDBMetric  # noqa: E402
 from ensemble_plugins.detection.heads import (  # noqa: E402
     GridATSSHead,
@@ -12,6 +13,8 @@ from ensemble_plugins.detection.heads import (  # noqa: E402
     GridRetinaHead,
     GridRTMDetHead,
 )
+from ensemble_plugins.detection.occlusion import OcclusionTestLoop  # noqa: E402
+from ensemble_plugins.detection.widerface import WIDERFaceTextDataset  # noqa: E402
 
 __all__ = [
     "FDDBDataset",
@@ -20,4 +23,7 @@ __all__ = [
     "GridFCOSHead",
     "GridRTMDetHead",
     "GridRetinaHead",
+    "OcclusionTestLoop",
+    "RandomObjectErasing",
+    "WIDERFaceTextDataset",
 ]

@@ -1,7 +1,7 @@
 """The base of our detection data sets: mmdet's, with images read as a person sees them."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from mmdet.datasets import BaseDetDataset
@@ -9,6 +9,8 @@ from mmdet.datasets import BaseDetDataset
 from ensemble_plugins.core.checks import check_choice
 from ensemble_plugins.engine.data import SPLITS
 from ensemble_plugins.io.images import read_image
+
+T = TypeVar("T")
 
 
 def load_image(results: dict[str, Any]) -> dict[str, Any]:
@@ -36,3 +38,10 @@ class SplitDataset(BaseDetDataset):
         check_choice("split", split, SPLITS)
         self.split = split
         super().__init__(data_root=data_root, pipeline=with_our_loader(pipeline or []), **kwargs)
+
+
+def cut_split(images: list[T], split: str) -> list[T]:
+    """Return every tenth image for ``"val"``, the others for ``"train"``, and otherwise all."""
+    if split not in ("train", "val"):
+        return images
+    return [image for index, image in enumerate(images) if (index % 10 == 0) == (split == "val")]

@@ -9,6 +9,7 @@ from mmdet.registry import DATASETS, METRICS
 from mmengine.evaluator import BaseMetric
 
 from ensemble_plugins.detection.dataset import SplitDataset
+from ensemble_plugins.detection.found import Found
 from ensemble_plugins.io.fddb import bounding_boxes, read_folds
 from ensemble_plugins.io.images import image_size
 from ensemble_plugins.scoring.fddb import ROC, match_image
@@ -44,9 +45,7 @@ class FDDBMetric(BaseMetric):
         for sample in data_samples:
             if "ellipses" not in sample:
                 raise ValueError("FDDBMetric needs 'ellipses' in the meta_keys of PackDetInputs")
-            found = sample["pred_instances"]
-            boxes, scores = (found[key].float().cpu().numpy() for key in ("bboxes", "scores"))
-            rows = np.column_stack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2], scores]).tolist()
+            rows = Found.of(sample["pred_instances"]).rows().tolist()
             height, width = sample["ori_shape"]
             matches = match_image(sample["ellipses"], rows, (width, height))
             self.results.append((matches, len(sample["ellipses"])))

@@ -73,3 +73,6 @@ def read_records(path: Path) -> Iterator[tuple[Row, list[Row]]]:
             raise header.error(f"a count of at most the {len(body)} rows that follow")
         yield name, body
         start += 2 + count
+        # WIDER FACE follows a count of 0 with one row of zeros.
+        if not count and start < len(rows) and rows[start].text.split() == ["0"] * 10:
+            start += 1

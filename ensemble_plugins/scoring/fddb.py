@@ -62,6 +62,7 @@ class ROC:
     discrete: np.ndarray
     continuous: np.ndarray
     images: int
+    scores: np.ndarray
 
     @classmethod
     def from_matches(cls, matches: Sequence[np.ndarray], faces: int) -> "ROC":
@@ -78,7 +79,12 @@ class ROC:
             hits[last_of_tie] / faces,
             overlap[last_of_tie] / faces,
             len(matches),
+            events[last_of_tie, 0],
         )
+
+    def threshold(self, per_image: float) -> float:
+        """Return the lowest score to keep for at most ``per_image`` false positives an image."""
+        return float(self.scores[self.false_positives <= per_image * self.images].min())
 
     def summary(self) -> dict[str, float]:
         budgets = {"0.1fppi": self.images / 10, **{str(n): n for n in FALSE_POSITIVE_COUNTS}}

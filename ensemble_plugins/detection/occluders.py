@@ -1,0 +1,57 @@
+"""Covering a share of each object with a patch of another photograph."""
+
+import cv2
+import numpy as np
+
+from ensemble_plugins.scoring.boxes import shared_areas
+
+PLACEMENTS = ("inside", "side")
+_PLACES_TRIED = 32
+
+
+def part_of(
+    image: np.ndarray, box: np.ndarray, share: float, placement: str, draws: np.ndarray
+) -> np.ndarray:
+    """Return a view of a rectangle with ``share`` of the box's area, set by three uniform draws.
+
+    ``"inside"`` has any shape and place within the box. ``"side"`` is a strip along one edge.
+    """
+    shape, *place = draws.round() if placement == "side" else draws
+    sides = share ** np.array([shape, 1 - shape])
+    start = place * (1 - sides)
+    corners = box[:2] + np.stack([start, start + sides]) * (box[2:] - box[:2])
+    (left, top), (right, bottom) = corners.round().astype(int).clip(min=0)
+    return image[top:bottom, left:right]
+
+
+def _patch(
+    donor: np.ndarray, objects: np.ndarray, size: np.ndarray, random: np.random.Generator
+) -> np.ndarray:
+    """Cut a patch of ``size`` (width, height) that shows as little of any object as it can."""
+    bounds = np.array(donor.shape[1::-1])
+    cut = (size * min(1, *(bounds / 2 / size))).astype(int).clip(min=1)
+    starts = (random.random((_PLACES_TRIED, 2)) * (bounds - cut + 1)).astype(int)
+    places = np.hstack([starts, starts + cut])
+    left, top, right, bottom = places[shared_areas(places, objects).sum(1).argmin()]
+    return cv2.resize(donor[top:bottom, left:right], size.tolist())
+
+
+def cover(
+    image: np.ndarray,
+    boxes: np.ndarray,
+    donor: np.ndarray,
+    donor_boxes: np.ndarray,
+    share: float,
+    placement: str,
+    random: np.random.Generator,
+) -> np.ndarray:
+    """Return ``image`` with ``share`` of each box covered by the background of ``donor``.
+
+    The same ``random`` state picks the same places for any share, so the occluders grow in place.
+    """
+    image = image.copy()
+    for box, draws in zip(boxes, random.random((len(boxes), 3)), strict=True):
+        covered = part_of(image, box, share, placement, draws)
+        if covered.size:
+            covered[:] = _patch(donor, donor_boxes, np.array(covered.shape[1::-1]), random)
+    return image

@@ -1,0 +1,53 @@
+"""Scoring detections against the records of any mmdet data set."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ensemble_plugins.detection.found import Found
+from ensemble_plugins.scoring.boxes import judge, nearest_objects, overlaps
+from ensemble_plugins.scoring.fddb import ROC, match_image
+
+Record = dict[str, Any]
+
+
+def boxes_of(record: Record) -> np.ndarray:
+    return np.array([each["bbox"] for each in record["instances"]], float).reshape(-1, 4)
+
+
+def _wanted(record: Record) -> np.ndarray:
+    return np.flatnonzero([not each.get("ignore_flag") for each in record["instances"]])
+
+
+def _nearest(record: Record, found: Found) -> np.ndarray:
+    same_class = found.labels[:, None] == [each["bbox_label"] for each in record["instances"]]
+    return nearest_objects(overlaps(found.boxes, boxes_of(record)) * same_class)
+
+
+def _matches(record: Record, found: Found) -> np.ndarray:
+    """Return :func:`match_image`'s result, or its like where there are only boxes."""
+    if "ellipses" in record:
+        size = record["width"], record["height"]
+        return match_image(record["ellipses"], found.rows().tolist(), size)
+    counted, hits = judge(_nearest(record, found), _wanted(record))
+    return np.column_stack([found.scores, hits, hits])[counted]
+
+
+def roc_of(records: Sequence[Record], found: Sequence[Found]) -> ROC:
+    matches = [_matches(*image) for image in zip(records, found, strict=True)]
+    return ROC.from_matches(matches, sum(len(_wanted(record)) for record in records))
+
+
+def recall_by_level(
+    records: Sequence[Record], found: Sequence[Found], threshold: float
+) -> dict[str, float]:
+    """Return the recall for each value of ``occlusion`` among the objects that have one."""
+    outcomes = defaultdict(list)
+    for record, detections in zip(records, found, strict=True):
+        hits = _nearest(record, detections)[detections.scores >= threshold]
+        for index in _wanted(record):
+            if level := record["instances"][index].get("occlusion"):
+                outcomes[level].append(index in hits)
+    return {level: float(np.mean(hits)) for level, hits in outcomes.items()}
