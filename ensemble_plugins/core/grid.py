@@ -34,6 +34,11 @@ def block_scores(
         ``(samples, blocks)``, in float32 or better.
     """
     cells = (windows * templates).sum(1, keepdim=True, dtype=templates.dtype)
+    return pool_blocks(cells, bias, offsets, block_size)
+
+
+def pool_blocks(cells: Tensor, bias: Tensor, offsets: Tensor, block_size: int) -> Tensor:
+    """Do the rest of :func:`block_scores`, from each cell's score, ``(samples, 1, h, w)``."""
     sums = F.avg_pool2d(cells, block_size, ceil_mode=True, divisor_override=1).flatten(1)
     return sums + bias[:, None] / sums.shape[1] + offsets - offsets.mean(1, keepdim=True)
 
