@@ -145,8 +145,10 @@ def search(args: Namespace) -> None:
 
 
 def score(args: Namespace) -> None:
-    from ensemble_plugins.scoring import score_fddb, score_widerface
+    from ensemble_plugins.scoring import score_boxes, score_fddb, score_widerface
 
+    if args.benchmark == "boxes":
+        return _print_result(score_boxes(args.data, args.detections, args.label, args.min_size))
     if args.benchmark == "widerface":
         return _print_result(score_widerface(args.data, args.predictions))
     # In `--folds 9 10 out.txt`, argparse gives the file to --folds.

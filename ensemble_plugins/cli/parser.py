@@ -94,6 +94,14 @@ def build_parser() -> argparse.ArgumentParser:
     wider = benchmarks.add_parser("widerface", help="average precision on WIDER FACE")
     wider.add_argument("--data", type=Path, required=True, metavar="DIR", help="the .mat files")
     wider.add_argument("predictions", type=Path, help="a folder per event, a file per image")
+    boxes = benchmarks.add_parser("boxes", help="average precision, as on AFW and PASCAL Faces")
+    add = boxes.add_argument
+    add("--data", type=Path, required=True, metavar="PATH", help="VOC XML files, or a text file")
+    add("--label", default="face", help="the class to read from XML files (default: face)")
+    add(
+        "--min-size", type=float, default=0, metavar="PX", help="ignore objects with a shorter side"
+    )
+    add("detections", type=Path, help="a file with rows of image, score, x1, y1, x2, y2")
 
     run = command("run", "run a host's own script with the plugins active", computes=False)
     run.add_argument("script", help="a path, or mmdet::train.py for a tool in mmdet's wheel")
