@@ -5,6 +5,9 @@ from ensemble_plugins.detection import mmcv_ops
 mmcv_ops.provide()  # before anything imports mmcv.ops
 
 from ensemble_plugins.detection import loaders  # noqa: E402, F401
+from ensemble_plugins.detection.acf import ACFDetector  # noqa: E402
+from ensemble_plugins.detection.backbone import TimmBackbone  # noqa: E402
+from ensemble_plugins.detection.coco import CocoFolderDataset, CocoFolderMetric  # noqa: E402
 from ensemble_plugins.detection.erasing import RandomObjectErasing  # noqa: E402
 from ensemble_plugins.detection.fddb import FDDBDataset, FDDBMetric  # noqa: E402
 from ensemble_plugins.detection.heads import (  # noqa: E402
@@ -14,9 +17,12 @@ from ensemble_plugins.detection.heads import (  # noqa: E402
     GridRTMDetHead,
 )
 from ensemble_plugins.detection.occlusion import OcclusionTestLoop  # noqa: E402
-from ensemble_plugins.detection.widerface import WIDERFaceTextDataset  # noqa: E402
+from ensemble_plugins.detection.widerface import WIDERFaceMetric, WIDERFaceTextDataset  # noqa: E402
 
 __all__ = [
+    "ACFDetector",
+    "CocoFolderDataset",
+    "CocoFolderMetric",
     "FDDBDataset",
     "FDDBMetric",
     "GridATSSHead",
@@ -25,5 +31,7 @@ __all__ = [
     "GridRetinaHead",
     "OcclusionTestLoop",
     "RandomObjectErasing",
+    "TimmBackbone",
+    "WIDERFaceMetric",
     "WIDERFaceTextDataset",
 ]

@@ -13,10 +13,15 @@ from ensemble_plugins.io.images import read_image
 T = TypeVar("T")
 
 
+def with_image(results: dict[str, Any], rgb: np.ndarray) -> dict[str, Any]:
+    """Return ``results`` as mmdet's loading step leaves them."""
+    shape = rgb.shape[:2]
+    return {**results, "img": rgb[..., ::-1].copy(), "img_shape": shape, "ori_shape": shape}
+
+
 def load_image(results: dict[str, Any]) -> dict[str, Any]:
     """Do the work of ``LoadImageFromFile``, whose decoder fills a truncated image with grey."""
-    image = np.asarray(read_image(Path(results["img_path"])))[..., ::-1].copy()  # as BGR
-    return {**results, "img": image, "img_shape": image.shape[:2], "ori_shape": image.shape[:2]}
+    return with_image(results, np.asarray(read_image(Path(results["img_path"]))))
 
 
 def with_our_loader(pipeline: list[Any]) -> list[Any]:

@@ -12,22 +12,26 @@ class Found(NamedTuple):
     labels: np.ndarray
     boxes: np.ndarray
     """``(detections, 4)``: x1, y1, x2, y2."""
-    regions: np.ndarray
-    """FDDB's form: x, y, width and height, or the ellipses of a detector that gives them."""
+    ellipses: np.ndarray | None = None
+    """``(detections, 5)``, from a detector that gives them."""
 
     @classmethod
     def of(cls, instances: Any) -> "Found":
         """Convert mmdet's ``pred_instances``, or the dictionary that a metric gets for them."""
         keys = [key for key in ("scores", "labels", "bboxes", "ellipses") if key in instances]
-        scores, labels, boxes, *ellipses = (instances[key].cpu().double().numpy() for key in keys)
-        regions = (
-            ellipses[0] if ellipses else np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
-        )
-        return cls(scores, labels, boxes, regions).take(np.argsort(-scores, kind="stable"))
+        found = cls(*(instances[key].cpu().double().numpy() for key in keys))
+        return found.take(np.argsort(-found.scores, kind="stable"))
 
     def take(self, index: np.ndarray) -> "Found":
-        return Found(*(values[index] for values in self))
+        return Found(*(values[index] for values in self if values is not None))
+
+    def box_rows(self) -> np.ndarray:
+        """Return rows of x, y, width, height and score."""
+        starts = self.boxes[:, :2]
+        return np.column_stack([starts, self.boxes[:, 2:] - starts, self.scores])
 
     def rows(self) -> np.ndarray:
-        """Return each region followed by its score."""
-        return np.column_stack([self.regions, self.scores])
+        """Return FDDB's rows: each ellipse, or else each box, followed by its score."""
+        if self.ellipses is None:
+            return self.box_rows()
+        return np.column_stack([self.ellipses, self.scores])

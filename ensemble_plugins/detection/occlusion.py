@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,17 @@ from mmengine.dist import all_gather_object, get_dist_info
 from mmengine.runner import TestLoop
 
 from ensemble_plugins.core.checks import check_choice, check_weight
-from ensemble_plugins.detection.dataset import load_image
+from ensemble_plugins.detection.dataset import load_image, with_image
 from ensemble_plugins.detection.found import Found
 from ensemble_plugins.detection.occluders import PLACEMENTS, cover
 from ensemble_plugins.detection.recall import Record, boxes_of, recall_by_level, roc_of
 from ensemble_plugins.detection.widerface import WIDERFaceTextDataset
+from ensemble_plugins.io.cofw import COFWFace, read_cofw
 from ensemble_plugins.io.progress import track
 from ensemble_plugins.io.widerface import OCCLUSION_LEVELS
 
 _WIDERFACE_MIN_SIZE = 32
+_COFW_HEAVY = 0.3
 
 
 class _Recorder:
@@ -45,6 +48,12 @@ def _records(dataset: Any) -> list[Record]:
     return [dataset.get_data_info(index) for index in range(len(dataset))]
 
 
+def _cofw_record(face: COFWFace) -> Record:
+    level = "heavy" if face.hidden >= _COFW_HEAVY else "other"
+    instance = {"bbox": face.box.tolist(), "bbox_label": 0, "ignore_flag": 0, "occlusion": level}
+    return with_image({"img_id": 0, "img_path": None, "instances": [instance]}, face.image)
+
+
 @LOOPS.register_module()
 class OcclusionTestLoop(TestLoop):
     """Tests as usual, then measures recall on hidden objects at one threshold.
@@ -60,6 +69,8 @@ class OcclusionTestLoop(TestLoop):
         widerface: a WIDER FACE folder, to add recall on its validation faces of 32 px or more.
         widerface_levels: the occlusion levels to report. Only images that hold one are run.
         widerface_scale: the factor that takes the place of the test pipeline's ``Resize`` there.
+        cofw: COFW's test file, to add recall on its faces with 30% or more of their landmarks
+            hidden, and on the others.
     """
 
     def __init__(
@@ -72,6 +83,7 @@ class OcclusionTestLoop(TestLoop):
         widerface: str | None = None,
         widerface_levels: Sequence[str] = OCCLUSION_LEVELS,
         widerface_scale: float = 1.0,
+        cofw: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
@@ -90,9 +102,11 @@ class OcclusionTestLoop(TestLoop):
         self.evaluator.metrics.append(self.recorder)
 
         self.widerface_levels, self.widerface_scale = widerface_levels, widerface_scale
+        # Read now, so that a wrong path fails before training.
+        self.cofw = [_cofw_record(face) for face in read_cofw(Path(cofw))] if cofw else []
         self.widerface: list[Record] = []
-        if widerface:  # read now, so that a wrong path fails before training
-            dataset = WIDERFaceTextDataset(widerface, "test", min_size=_WIDERFACE_MIN_SIZE)
+        if widerface:
+            dataset = WIDERFaceTextDataset(str(widerface), "test", min_size=_WIDERFACE_MIN_SIZE)
             self.widerface = [
                 record
                 for record in _records(dataset)
@@ -134,13 +148,13 @@ class OcclusionTestLoop(TestLoop):
             report |= {k + suffix: recalls[k] for k in self.widerface_levels if k in recalls}
         return {f"widerface/{key}": value for key, value in report.items()}
 
-    def run(self) -> dict[str, Any]:
-        self.recorder.results.clear()
-        metrics = super().run()
-        by_path = _from_all_ranks(self.recorder.results)
-        found = [by_path[record["img_path"]] for record in self.records]
-        threshold = roc_of(self.records, found).threshold(self.fppi)
-        report = recall_by_level(self.records, found, threshold)
+    def _on_cofw(self, threshold: float) -> dict[str, float]:
+        found = self._detect("COFW", len(self.cofw), lambda i: dict(self.cofw[i]), self.steps)
+        recalls = recall_by_level(self.cofw, found, threshold)
+        return {f"cofw/{level}": recall for level, recall in recalls.items()}
+
+    def _under_occluders(self, found: list[Found], threshold: float) -> dict[str, float]:
+        report, curve = {}, []
         for share in (0, *self.shares):
             name = f"covered{100 * share:g}"
             if share:
@@ -149,10 +163,24 @@ class OcclusionTestLoop(TestLoop):
             roc = roc_of(self.records, [each.take(each.scores >= threshold) for each in found])
             report[name] = float(roc.discrete[-1])
             report[f"{name}_fppi"] = float(roc.false_positives[-1] / roc.images)
+            curve.append((share, report[name]))
+        first = self.evaluator.metrics[0]  # whose details the comparison's report draws
+        first.details = {**getattr(first, "details", {}), "covered": curve}
+        return report
+
+    def run(self) -> dict[str, Any]:
+        self.recorder.results.clear()
+        metrics = super().run()
+        by_path = _from_all_ranks(self.recorder.results)
+        found = [by_path[record["img_path"]] for record in self.records]
+        threshold = roc_of(self.records, found).threshold(self.fppi)
+        # With no score low enough to keep, the threshold is infinite, which JSON cannot hold.
+        report = {"threshold": threshold if np.isfinite(threshold) else None}
+        report |= recall_by_level(self.records, found, threshold)
+        report |= self._under_occluders(found, threshold)
         if self.widerface:
             report |= self._on_widerface(threshold)
-        # With no score low enough to keep, the threshold is infinite, which JSON cannot hold.
-        extra = {"threshold": threshold if np.isfinite(threshold) else None}
-        extra |= report
-        self.runner.logger.info(f"Occlusion report: {extra}")
-        return metrics | {f"occlusion/{key}": value for key, value in extra.items()}
+        if self.cofw:
+            report |= self._on_cofw(threshold)
+        self.runner.logger.info(f"Occlusion report: {report}")
+        return metrics | {f"occlusion/{key}": value for key, value in report.items()}

@@ -17,7 +17,7 @@ def boxes_of(record: Record) -> np.ndarray:
     return np.array([each["bbox"] for each in record["instances"]], float).reshape(-1, 4)
 
 
-def _wanted(record: Record) -> np.ndarray:
+def wanted_of(record: Record) -> np.ndarray:
     return np.flatnonzero([not each.get("ignore_flag") for each in record["instances"]])
 
 
@@ -26,18 +26,18 @@ def _nearest(record: Record, found: Found) -> np.ndarray:
     return nearest_objects(overlaps(found.boxes, boxes_of(record)) * same_class)
 
 
-def _matches(record: Record, found: Found) -> np.ndarray:
+def matches_of(record: Record, found: Found) -> np.ndarray:
     """Return :func:`match_image`'s result, or its like where there are only boxes."""
     if "ellipses" in record:
         size = record["width"], record["height"]
         return match_image(record["ellipses"], found.rows().tolist(), size)
-    counted, hits = judge(_nearest(record, found), _wanted(record))
+    counted, hits = judge(_nearest(record, found), wanted_of(record))
     return np.column_stack([found.scores, hits, hits])[counted]
 
 
 def roc_of(records: Sequence[Record], found: Sequence[Found]) -> ROC:
-    matches = [_matches(*image) for image in zip(records, found, strict=True)]
-    return ROC.from_matches(matches, sum(len(_wanted(record)) for record in records))
+    matches = [matches_of(*image) for image in zip(records, found, strict=True)]
+    return ROC.from_matches(matches, sum(len(wanted_of(record)) for record in records))
 
 
 def recall_by_level(
@@ -47,7 +47,7 @@ def recall_by_level(
     outcomes = defaultdict(list)
     for record, detections in zip(records, found, strict=True):
         hits = _nearest(record, detections)[detections.scores >= threshold]
-        for index in _wanted(record):
+        for index in wanted_of(record):
             if level := record["instances"][index].get("occlusion"):
                 outcomes[level].append(index in hits)
     return {level: float(np.mean(hits)) for level, hits in outcomes.items()}

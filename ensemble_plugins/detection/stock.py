@@ -1,6 +1,8 @@
 """From a trained checkpoint to the stock detector that is deployed."""
 
 import copy
+import shutil
+from pathlib import Path
 from pprint import pformat
 from typing import Any
 
@@ -9,6 +11,7 @@ from mmdet.utils import register_all_modules
 from mmengine import Config
 from torch import Tensor
 
+from ensemble_plugins.detection import backbone
 from ensemble_plugins.detection.heads import STOCK_HEADS
 from ensemble_plugins.engine.checkpoint import Checkpoint
 from ensemble_plugins.engine.config import nested_dicts
@@ -75,6 +78,14 @@ def stock_config(checkpoint: Checkpoint) -> dict[str, Any]:
         "test_cfg": {"type": "TestLoop"},
         "visualizer": VISUALIZER,
     }
+
+
+def with_own_backbone(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Copy the timm backbone into an export that uses it, and have the config import the copy."""
+    if not any(str(node.get("type")).endswith("TimmBackbone") for node in nested_dicts(config)):
+        return config
+    shutil.copyfile(backbone.__file__, folder / "timm_backbone.py")
+    return {"custom_imports": {"imports": ["timm_backbone"]}, **config}
 
 
 def config_text(config: dict[str, Any]) -> str:

@@ -1,0 +1,59 @@
+"""Any timm model as an mmdet backbone.
+
+mmdet has none of its own, so an export carries a copy of this file: import only the hosts here.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from mmdet.registry import MODELS
+from mmengine.model import BaseModule
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+
+@MODELS.register_module(force=True)  # an export's copy may be imported beside this one
+class TimmBackbone(BaseModule):
+    """The feature maps of a timm model, channels first.
+
+    Args:
+        model_name: any name that ``timm.create_model`` takes.
+        pretrained: start training from timm's weights. Nothing is downloaded for inference.
+        out_indices: which of the model's feature maps to return. The default is the last three.
+        norm_eval: keep batch norm's statistics fixed, as mmdet's backbones do.
+        model_kwargs: passed to ``timm.create_model``, such as ``dynamic_img_size`` for a ViT.
+    """
+
+    def __init__(
+        self,
+        model_name: str,
+        pretrained: bool = False,
+        out_indices: Sequence[int] = (-3, -2, -1),
+        norm_eval: bool = True,
+        model_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        import timm
+
+        super().__init__()
+        options = {"features_only": True, "out_indices": tuple(out_indices), **(model_kwargs or {})}
+        self.create = partial(timm.create_model, model_name, **options)
+        self.model = self.create()
+        self.pretrained, self.norm_eval = pretrained, norm_eval
+
+    def init_weights(self) -> None:
+        if self.pretrained:
+            self.model.load_state_dict(self.create(pretrained=True).state_dict())
+
+    def train(self, mode: bool = True) -> nn.Module:
+        super().train(mode)
+        for module in self.modules():
+            if self.norm_eval and isinstance(module, _BatchNorm):
+                module.eval()
+        return self
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        maps = self.model(images)
+        if getattr(self.model, "output_fmt", None) == "NHWC":
+            maps = [each.permute(0, 3, 1, 2) for each in maps]
+        return tuple(maps)

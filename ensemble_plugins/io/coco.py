@@ -1,0 +1,91 @@
+"""A folder of COCO-format annotations and their images."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ensemble_plugins.io.images import require_folder, require_images
+from ensemble_plugins.io.rows import read_text
+
+_NAMES = {
+    "train": ("train", "train2017"),
+    "val": ("val", "valid", "val2017"),
+    "test": ("test",),
+    "all": ("annotations",),
+}
+_FILES = ("{}.json", "annotations/{}.json", "annotations/instances_{}.json")
+_FILES_BESIDE_IMAGES = ("{}/_annotations.coco.json",)
+
+
+@dataclass(frozen=True)
+class COCOObject:
+    box: list[float]
+    """x1, y1, x2, y2."""
+    name: str
+    crowd: bool
+
+
+@dataclass(frozen=True)
+class COCOImage:
+    path: Path
+    objects: list[COCOObject] = field(default_factory=list)
+
+
+def find_parts(root: Path) -> dict[str, tuple[Path, str]]:
+    """Return the annotation file and own name of ``train``, and of ``val`` and ``test`` if any."""
+    require_folder(root)
+    parts = {}
+    for part, names in _NAMES.items():
+        forms = _FILES + _FILES_BESIDE_IMAGES
+        files = [(root / form.format(name), name) for name in names for form in forms]
+        if found := [file for file in files if file[0].is_file()]:
+            parts.setdefault("train" if part == "all" else part, found[0])
+    if "train" not in parts:
+        raise FileNotFoundError(
+            f"{root} holds no COCO annotations: save them as annotations.json, train.json, "
+            "annotations/instances_train.json or train/_annotations.coco.json"
+        )
+    return parts
+
+
+def _object(entry: dict[str, Any], names: dict[Any, str]) -> COCOObject:
+    x, y, width, height = map(float, entry["bbox"])
+    if not math.isfinite(x + y + width + height) or min(width, height) < 0:
+        raise ValueError
+    crowd = bool(int(entry.get("iscrowd") or 0))
+    return COCOObject([x, y, x + width, y + height], names[entry["category_id"]], crowd)
+
+
+def read_coco(root: Path, file: Path, name: str) -> tuple[list[COCOImage], list[str]]:
+    """Return the images of one part, and its classes in the file's order."""
+    try:
+        content = json.loads(read_text(file))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{file}, line {error.lineno}: not valid JSON ({error.msg})") from None
+    try:
+        names = {entry["id"]: str(entry["name"]) for entry in content["categories"]}
+        files = {e["id"]: e["file_name"].replace("\\", "/") for e in content["images"]}
+        annotations = list(content["annotations"])
+    except (AttributeError, KeyError, TypeError):
+        raise ValueError(
+            f"{file} is not in COCO's format: it needs images (id, file_name), "
+            "categories (id, name) and annotations"
+        ) from None
+    if not files or len(files) != len(content["images"]):
+        raise ValueError(f"{file} must list at least one image, and give each its own id")
+    folders = [root / name, root / "images" / name, root / "images", root]
+    first = next(iter(files.values()))
+    folder = next((folder for folder in folders if (folder / first).is_file()), root / "images")
+    images = {key: COCOImage(folder / path) for key, path in files.items()}
+    require_images((image.path for image in images.values()), file)
+    for number, entry in enumerate(annotations, 1):
+        try:
+            images[entry["image_id"]].objects.append(_object(entry, names))
+        except (KeyError, TypeError, ValueError):
+            raise ValueError(
+                f"{file}, annotation {number}: expected a listed image_id and category_id, and a "
+                f"bbox of x, y, width and height, found {str(entry)[:120]}"
+            ) from None
+    return list(images.values()), list(dict.fromkeys(names.values()))
