@@ -68,6 +68,7 @@ baseline = dict(model=dict(bbox_head=dict(type="RetinaHead", grid="_delete_")))
 
 meta_keys = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor")
 
+custom_hooks = [dict(type="ChannelsLastHook")]
 train_cfg = dict(type="EpochBasedTrainLoop", max_epochs=3)
 optim_wrapper = dict(
     type="OptimWrapper",

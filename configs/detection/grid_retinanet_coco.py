@@ -9,7 +9,7 @@ model = dict(
         type="TimmBackbone",
         model_name="resnet18.a1_in1k",
         pretrained=True,
-        out_indices=(-3, -2, -1),  # the maps at strides 8, 16 and 32
+        strides=(8, 16, 32),  # as the anchors have them
     ),
     neck=dict(in_channels=None),  # read from the backbone
     bbox_head=dict(
@@ -47,7 +47,7 @@ test_dataloader = dict(
         pipeline=[
             dict(type="LoadImageFromFile"),
             dict(type="Resize", scale=(320, 320), keep_ratio=True),
-            dict(type="PackDetInputs", meta_keys=_base_.meta_keys),
+            dict(type="PackDetInputs", meta_keys=(*_base_.meta_keys, "instances")),
         ],
     ),
 )

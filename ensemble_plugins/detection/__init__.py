@@ -4,7 +4,7 @@ from ensemble_plugins.detection import mmcv_ops
 
 mmcv_ops.provide()  # before anything imports mmcv.ops
 
-from ensemble_plugins.detection import loaders  # noqa: E402, F401
+from ensemble_plugins.detection import layout, loaders  # noqa: E402, F401
 from ensemble_plugins.detection.acf import ACFDetector  # noqa: E402
 from ensemble_plugins.detection.backbone import TimmBackbone  # noqa: E402
 from ensemble_plugins.detection.coco import CocoFolderDataset, CocoFolderMetric  # noqa: E402

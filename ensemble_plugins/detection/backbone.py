@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch.nn.functional as F
 from mmdet.registry import MODELS
 from mmengine.model import BaseModule
 from torch import Tensor, nn
@@ -21,6 +22,8 @@ class TimmBackbone(BaseModule):
         model_name: any name that ``timm.create_model`` takes.
         pretrained: start training from timm's weights. Nothing is downloaded for inference.
         out_indices: which of the model's feature maps to return. The default is the last three.
+        strides: the stride that the anchors expect of each map. A map at another one, such as
+            a ViT's, is resampled.
         norm_eval: keep batch norm's statistics fixed, as mmdet's backbones do.
         model_kwargs: passed to ``timm.create_model``, such as ``dynamic_img_size`` for a ViT.
     """
@@ -30,16 +33,19 @@ class TimmBackbone(BaseModule):
         model_name: str,
         pretrained: bool = False,
         out_indices: Sequence[int] = (-3, -2, -1),
+        strides: Sequence[int] | None = None,
         norm_eval: bool = True,
         model_kwargs: dict[str, Any] | None = None,
     ) -> None:
         import timm
 
         super().__init__()
+        if strides is not None and len(strides) != len(out_indices):
+            raise ValueError(f"give a stride for each of out_indices {out_indices}, got {strides}")
         options = {"features_only": True, "out_indices": tuple(out_indices), **(model_kwargs or {})}
         self.create = partial(timm.create_model, model_name, **options)
         self.model = self.create()
-        self.pretrained, self.norm_eval = pretrained, norm_eval
+        self.pretrained, self.strides, self.norm_eval = pretrained, strides, norm_eval
 
     def init_weights(self) -> None:
         if self.pretrained:
@@ -53,7 +59,11 @@ class TimmBackbone(BaseModule):
         return self
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        maps = self.model(images)
+        maps = list(self.model(images))
         if getattr(self.model, "output_fmt", None) == "NHWC":
             maps = [each.permute(0, 3, 1, 2) for each in maps]
+        for level, stride in enumerate(self.strides or ()):
+            size = tuple(-(-side // stride) for side in images.shape[2:])
+            if maps[level].shape[2:] != size:
+                maps[level] = F.interpolate(maps[level], size, mode="bilinear")
         return tuple(maps)

@@ -6,6 +6,9 @@ from mmengine import Config
 from mmengine.structures import InstanceData
 
 from ensemble_plugins.detection.heads import STOCK_HEADS
+from ensemble_plugins.detection.job import export
+from ensemble_plugins.detection.stock import config_text
+from ensemble_plugins.engine.checkpoint import Checkpoint
 
 BASES = {
     "GridRetinaHead": "retinanet/retinanet_r50_fpn_1x_coco.py",
@@ -17,9 +20,8 @@ BOXES = torch.tensor([[8.0, 8, 48, 56], [40, 30, 120, 110]])
 pytestmark = pytest.mark.parametrize("kind", BASES)
 
 
-def build(kind, *, stock=False, **options):
-    """Build the head of mmdet's own config, narrowed, with only its type changed."""
-    from mmdet.registry import MODELS
+def settings(kind, *, stock=False, **options):
+    """Return mmdet's own model config, its head narrowed, with only the head's type changed."""
     from mmdet.utils import register_all_modules
     from mmengine.hub import get_config
 
@@ -29,7 +31,14 @@ def build(kind, *, stock=False, **options):
     head |= {"num_classes": 3, "in_channels": 32, "feat_channels": 32, "stacked_convs": 2}
     if kind == "GridRTMDetHead":
         head["norm_cfg"] = {"type": "BN"}
-    head |= {"train_cfg": model.get("train_cfg"), "test_cfg": {**model.test_cfg, "score_thr": 0}}
+    return {**model, "bbox_head": head, "test_cfg": {**model.test_cfg, "score_thr": 0}}
+
+
+def build(kind, **options):
+    from mmdet.registry import MODELS
+
+    model = settings(kind, **options)
+    head = model["bbox_head"] | {key: model.get(key) for key in ("train_cfg", "test_cfg")}
     built = MODELS.build(Config({"head": head}).head)
     built.init_weights()
     return built
@@ -84,6 +93,35 @@ def test_a_stock_checkpoint_loads_and_gives_the_stock_losses_and_detections(kind
     expected, actual = (h.eval().predict(features, samples)[1] for h in (stock, head))
     assert len(expected) > 0
     assert torch.equal(actual.bboxes, expected.bboxes)
+
+
+def test_a_trained_detector_exports_to_the_stock_head_with_the_same_detections(kind, tmp_path):
+    from mmdet.apis import init_detector
+    from mmdet.registry import MODELS
+
+    model = settings(kind, grid={"deep_supervision": True})
+    head = model["bbox_head"]
+    levels = len(head.get("anchor_generator", head)["strides"])
+    model["backbone"] = {"type": "ResNet", "depth": 18, "base_channels": 4, "stem_channels": 4}
+    model["neck"] = {"type": "FPN", "in_channels": [4, 8, 16, 32], "out_channels": 32}
+    model["neck"] |= {"start_level": 1, "num_outs": levels}
+    pipeline = [{"type": "LoadImageFromFile"}, {"type": "PackDetInputs"}]
+    config = Config({"model": model, "test_dataloader": {"dataset": {"pipeline": pipeline}}})
+    detector = MODELS.build(config.model)
+    images, (_, samples) = torch.randn(2, 3, 128, 128), batch(detector.bbox_head)
+    total(detector.loss(images, samples)).backward()
+    torch.optim.Adam(detector.parameters()).step()
+
+    meta = {"cfg": config_text(config.to_dict()), "dataset_meta": {"classes": list("abc")}}
+    export(Checkpoint(tmp_path, {"meta": meta, "state_dict": detector.state_dict()}), tmp_path)
+    stock = init_detector(tmp_path / "config.py", str(tmp_path / "model.pth"), device="cpu")
+    assert type(stock.bbox_head).__name__ == STOCK_HEADS[kind]
+    expected, actual = (
+        each.eval().predict(images, samples)[1].pred_instances.to_dict()
+        for each in (detector, stock)
+    )
+    assert len(expected["scores"]) > 0
+    torch.testing.assert_close(actual, expected, atol=0, rtol=0)
 
 
 def test_the_blocks_of_each_sample_sum_to_the_heads_own_score(kind):
