@@ -32,7 +32,7 @@ def write_part(
             index, size = random.integers(len(digits)), int(random.integers(28, 56))
             x, y = (CELL * cell + int(random.integers(CELL - size)) for cell in quarter)
             ink = Image.fromarray(digits[index]).resize((size, size))
-            dark = np.mean(scene.crop((x, y, x + size, y + size))) < 128
+            dark = np.asarray(scene.crop((x, y, x + size, y + size))).mean() < 128
             colour = random.integers(96, size=3) + 160 * dark
             scene.paste(tuple(colour.tolist()), (x, y), ink)
             label = {"image_id": number, "category_id": int(labels[index])}

@@ -36,7 +36,7 @@ class COCOImage:
 def find_parts(root: Path) -> dict[str, tuple[Path, str]]:
     """Return the annotation file and own name of ``train``, and of ``val`` and ``test`` if any."""
     require_folder(root)
-    parts = {}
+    parts: dict[str, tuple[Path, str]] = {}
     for part, names in _NAMES.items():
         forms = _FILES + _FILES_BESIDE_IMAGES
         files = [(root / form.format(name), name) for name in names for form in forms]

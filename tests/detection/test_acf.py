@@ -17,6 +17,7 @@ from ensemble_plugins.detection.acf.channels import (
     mirrored,
     to_luv,
 )
+from ensemble_plugins.detection.acf.erasing import erase
 from ensemble_plugins.detection.acf.inspection import block_maps, feature_correlation
 from ensemble_plugins.detection.acf.mining import hard_negatives
 from ensemble_plugins.detection.acf.pyramid import Pyramid
@@ -28,11 +29,12 @@ from ensemble_plugins.io.fddb import bounding_boxes
 PHOTO = torch.from_numpy(data.astronaut()[:192, 128:288, ::-1].copy()).permute(2, 0, 1)
 
 
-def build(widths=(8, 8), head=None, dropout=0.0, **grid):
+def build(kernels=(5, 5), head=None, dropout=0.0, **grid):
     register_all_modules()
+    widths = [8] * len(kernels)
     config = {
         "type": "ACFDetector",
-        "backbone": {"type": "ACFNet", "widths": widths, "dropout": dropout},
+        "backbone": {"type": "ACFNet", "widths": widths, "kernels": kernels, "dropout": dropout},
         "bbox_head": {"type": "PoseTemplates", **(head or {})},
         "grid": grid,
         "test_cfg": {"bfloat16": False},
@@ -72,9 +74,9 @@ def test_mirrored_channels_are_those_of_the_mirror_image():
     torch.testing.assert_close(mirrored(straight), flipped, atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("widths", [(8, 8), (4, 4, 8, 8)])
-def test_a_window_scores_the_same_in_the_pyramid_as_cut_alone(widths):
-    detector, image = build(widths, {"yaws": 2}), ChannelSampler(PHOTO)
+@pytest.mark.parametrize("kernels", [(5, 5), (3, 1), (3, 3, 3, 3)])
+def test_a_window_scores_the_same_in_the_pyramid_as_cut_alone(kernels):
+    detector, image = build(kernels, {"yaws": 2}), ChannelSampler(PHOTO)
     pyramid = Pyramid(image, 40, 8)
     dense = detector.scan(pyramid).amax(0)
     rows, columns = (part[::97] for part in (pyramid.levels >= 0).nonzero(as_tuple=True))
@@ -87,13 +89,13 @@ def test_a_window_scores_the_same_in_the_pyramid_as_cut_alone(widths):
 
 
 def test_templates_are_a_convolution():
-    head, features = PoseTemplates(4, yaws=2, rolls=(-35, 35)), torch.randn(2, 4, 15, 17)
+    head, features = PoseTemplates(4, 12, yaws=2, rolls=(-35, 35)), torch.randn(2, 4, 15, 17)
     torch.nn.init.normal_(head.bias)
     torch.testing.assert_close(head(features), F.conv2d(features, head.weight, head.bias))
 
 
 def test_a_window_trains_the_best_template_that_fits_its_pose():
-    head = PoseTemplates(1, yaws=5, rolls=(0, -35, 35))
+    head = PoseTemplates(1, 12, yaws=5, rolls=(0, -35, 35))
     scores = torch.arange(15.0).expand(5, -1)
     poses = torch.tensor([[0, 5], [-120, -30], [45, 20], [math.nan, -20], [math.nan, math.nan]])
     assert head.assign(scores, poses.deg2rad()).tolist() == [2, 5, 13, 9, 14]
@@ -129,6 +131,17 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
     dropped, whole = network(windows)[-1], network.eval()(windows)[-1]
     assert (dropped[whole > 0] == 0).float().mean() == pytest.approx(0.25, abs=0.02)
     torch.testing.assert_close(dropped[dropped > 0], whole[dropped > 0] / 0.75)
+
+
+def test_erasing_fills_one_rectangle_of_the_faces_box():
+    torch.manual_seed(0)
+    erased = erase(torch.zeros(2000, 1, 20, 20), torch.ones(1, 1, 20, 20), 0.25)[:, 0] > 0
+    assert torch.equal(erased, erased.any(2, keepdim=True) & erased.any(1, keepdim=True))
+    assert not erased[:, :2].any()
+    assert not erased[:, :, 15:].any()
+    shares = erased.sum((1, 2)) / (15 * 10)
+    assert (shares > 0).float().mean() == pytest.approx(0.25, abs=0.03)
+    assert shares[shares > 0].mean() == pytest.approx(0.3, abs=0.02)
 
 
 def test_nms_removes_a_small_box_inside_a_large_one():

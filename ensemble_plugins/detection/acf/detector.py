@@ -70,7 +70,8 @@ class ACFDetector(BaseDetector):
     ) -> None:
         super().__init__()
         self.backbone = MODELS.build(backbone)
-        self.bbox_head = MODELS.build({**bbox_head, "in_channels": self.backbone.widths[-1]})
+        sizes = {"in_channels": self.backbone.widths[-1], "side": self.backbone.sides[-1]}
+        self.bbox_head = MODELS.build({**bbox_head, **sizes})
         self.refiner = MODELS.build(refiner) if refiner else None
         poses = len(self.bbox_head.rolls)
         self.grid = None if grid is None else WindowLoss(self.backbone, poses, **grid)

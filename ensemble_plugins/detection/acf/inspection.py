@@ -114,7 +114,7 @@ class ACFInspectionHook(Hook):
         figures = {
             "block_scores": pictures.box_plots(block_maps(detector, windows).cpu()),
             "templates": pictures.templates(preferred_inputs(detector).cpu()),
-            "heat_maps": pictures.heat_maps(examples),
+            "heat_maps": pictures.heat_maps(examples, detector.bbox_head.side),
         }
         for name, figure in figures.items():
             with staged(Path(runner.work_dir, "pictures", f"{name}.png")) as scratch:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ensemble_plugins.core.checks import check_choice, check_count, check_weight
 from ensemble_plugins.core.grid import MARGIN_LOSSES, count_blocks, margin_loss, pool_blocks
-from ensemble_plugins.detection.acf.network import TEMPLATE, ACFNet
+from ensemble_plugins.detection.acf.network import ACFNet
 from ensemble_plugins.detection.acf.templates import PoseTemplates
 
 
@@ -39,7 +39,7 @@ class WindowLoss(nn.Module):
         super().__init__()
         check_weight("grid.weight", weight)
         check_weight("grid.deep_supervision", deep_supervision)
-        check_count("grid.block_size", block_size, TEMPLATE)
+        check_count("grid.block_size", block_size, network.sides[-1])
         check_choice("grid.loss", loss, MARGIN_LOSSES)
         self.weight, self.block_size, self.kind = weight, block_size, loss
         self.hidden_weight = float(deep_supervision)
@@ -47,7 +47,7 @@ class WindowLoss(nn.Module):
         hidden = hidden if deep_supervision else []
         self.templates = nn.ParameterList(torch.zeros(poses, c, n, n) for c, n in hidden)
         self.biases = nn.ParameterList(torch.zeros(poses) for _ in hidden)
-        sides = [TEMPLATE, *(side for _, side in hidden)]
+        sides = [network.sides[-1], *(side for _, side in hidden)]
         self.offsets = nn.ParameterList(
             torch.zeros(poses, count_blocks(side, side, block_size)) for side in sides
         )

@@ -1,6 +1,7 @@
 """The convolutional network between the channels and the templates."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
@@ -9,9 +10,6 @@ from torch import Tensor, nn
 
 from ensemble_plugins.core.checks import check_counts
 from ensemble_plugins.detection.acf.channels import CHANNELS, WINDOW
-
-TEMPLATE = 12
-"""The side of the last feature map of a window."""
 
 
 def normalise_contrast(features: Tensor) -> Tensor:
@@ -26,32 +24,39 @@ def normalise_contrast(features: Tensor) -> Tensor:
 def _dropout(features: Tensor, rate: float) -> Tensor:
     """Drop out from 16 random bits a value. torch's own takes a fifth of a step on a CPU."""
     by_position = features.permute(0, 2, 3, 1)
-    bits = features.new_empty(features.numel() // 4, dtype=torch.int64).random_(-(2**63), None)
-    kept = bits.view(torch.int16).view(by_position.shape) >= round((rate - 0.5) * 65535)
+    bits = features.new_empty(-(-features.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+    bits = bits.view(torch.int16)[: features.numel()]
+    kept = bits.view(by_position.shape) >= round((rate - 0.5) * 65535)
     return (by_position * kept.to(features.dtype).div_(1 - rate)).permute(0, 3, 1, 2)
 
 
 @MODELS.register_module()
 class ACFNet(nn.Module):
-    """Unpadded convolutions that take a window of 20 x 20 cells to 12 x 12.
+    """Unpadded convolutions that take a window of 20 x 20 cells to its template's features.
 
     Args:
-        widths: each layer's channels. Two layers have 5 x 5 kernels, and four have 3 x 3. The
-            published Big network is ``(64, 256, 512, 512)``.
+        widths: each layer's channels. The published Big network is ``(64, 256, 512, 512)``.
+        kernels: each layer's side. The published ones, ``(5, 5)`` and Big's ``(3, 3, 3, 3)``,
+            leave 12 x 12 features. Smaller ones let each block see less of the face.
         dropout: on the last layer.
     """
 
-    def __init__(self, widths: Sequence[int] = (64, 128), dropout: float = 0.1) -> None:
+    def __init__(
+        self,
+        widths: Sequence[int] = (64, 128),
+        kernels: Sequence[int] = (5, 5),
+        dropout: float = 0.1,
+    ) -> None:
         super().__init__()
         self.widths = check_counts("widths", widths)
-        if len(widths) not in (2, 4):
-            raise ValueError(f"widths must name two layers or four, got {widths!r}")
+        if len(check_counts("kernels", kernels)) != len(widths):
+            raise ValueError(f"give one kernel for each of the widths {widths!r}, got {kernels!r}")
         if not 0 <= dropout < 1:
             raise ValueError(f"dropout must be at least 0 and below 1, got {dropout!r}")
-        shrink = (WINDOW - TEMPLATE) // len(widths)
-        self.sides = [WINDOW - shrink * (layer + 1) for layer in range(len(widths))]
-        pairs = zip((CHANNELS, *widths), widths, strict=False)
-        convs = [nn.Conv2d(before, after, shrink + 1) for before, after in pairs]
+        self.sides = [WINDOW - lost for lost in accumulate(side - 1 for side in kernels)]
+        if self.sides[-1] < 1:
+            raise ValueError(f"the kernels {kernels!r} outgrow a window of {WINDOW}: shrink them")
+        convs = list(map(nn.Conv2d, (CHANNELS, *widths), widths, kernels))
         for conv in convs:
             nn.init.normal_(conv.weight, std=0.01)
             nn.init.zeros_(conv.get_parameter("bias"))

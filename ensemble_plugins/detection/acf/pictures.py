@@ -8,7 +8,6 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ensemble_plugins.detection.acf.channels import FACE
-from ensemble_plugins.detection.acf.network import TEMPLATE
 from ensemble_plugins.engine.report import new_plot
 
 
@@ -42,14 +41,17 @@ def templates(inputs: Tensor) -> Figure:
     return figure
 
 
-def heat_maps(examples: Sequence[tuple[Tensor, Tensor, Tensor]]) -> Figure:
-    """Draw each example's BGR image, and over each of its faces the blocks' scores."""
+def heat_maps(examples: Sequence[tuple[Tensor, Tensor, Tensor]], side: int) -> Figure:
+    """Draw each example's BGR image, and over each of its faces the blocks' scores.
+
+    ``side`` is the template's, in cells.
+    """
     figure, panels = _sheet(len(examples), 4, 2.8, "Blocks: red for a face, blue against")
     for panel, (image, faces, maps) in zip(panels, examples, strict=True):
         panel.imshow(image.flip(0).permute(1, 2, 0).numpy())
         panel.set_autoscale_on(False)
         for (x, y, _, half_height, _), blocks in zip(faces.tolist(), maps, strict=True):
-            half, limit = half_height * TEMPLATE / FACE, 4 / blocks.numel()
+            half, limit = half_height * side / FACE, 4 / blocks.numel()
             extent = x - half, x + half, y + half, y - half
             panel.imshow(blocks.numpy(), "bwr", alpha=0.5, vmin=-limit, vmax=limit, extent=extent)
     return figure

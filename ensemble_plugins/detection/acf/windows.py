@@ -14,6 +14,7 @@ from torch.utils.data import Dataset
 from ensemble_plugins.core.checks import check_count, check_weight
 from ensemble_plugins.detection.acf import shapes
 from ensemble_plugins.detection.acf.channels import FACE, WINDOW, ChannelSampler, mirrored
+from ensemble_plugins.detection.acf.erasing import erase, noise_windows
 from ensemble_plugins.detection.acf.refiner import CROP
 from ensemble_plugins.detection.dataset import load_image
 from ensemble_plugins.io.images import expand_images
@@ -73,7 +74,10 @@ class FaceWindows(Dataset):
         copies: how many jittered windows are cut of each face, for each of ``rolls``.
         rolls: the angles in degrees by which faces are turned, clockwise.
         random_negatives: how many background windows to start with.
+        erasing: the chance that a step fills a tenth to a half of a window's face box with noise.
     """
+
+    negatives: Tensor
 
     def __init__(
         self,
@@ -91,6 +95,7 @@ class FaceWindows(Dataset):
         copies: int = 4,
         rolls: Sequence[float] = (0,),
         random_negatives: int = 10_000,
+        erasing: float = 0.0,
     ) -> None:
         counts = {"steps": steps, "faces": faces, "negatives": negatives, "copies": copies}
         for name, count in {**counts, "random_negatives": random_negatives}.items():
@@ -100,6 +105,8 @@ class FaceWindows(Dataset):
         check_weight("min_face", min_face)
         if not isinstance(share, int | float) or not 0 < share <= 1:
             raise ValueError(f"share must be above 0 and at most 1, got {share!r}")
+        if not isinstance(erasing, int | float) or not 0 <= erasing <= 1:
+            raise ValueError(f"erasing must be from 0 to 1, got {erasing!r}")
         where = {"data_root": source_root or data_root, "split": split}
         self.source = DATASETS.build({**source, **{k: v for k, v in where.items() if v}})
         self.metainfo = self.source.metainfo
@@ -108,6 +115,7 @@ class FaceWindows(Dataset):
         self.turns = np.radians(np.repeat(rolls, copies))
         self.random = np.random.default_rng(torch.initial_seed())
         self._cut(self._choose_faces(share, min_face), random_negatives)
+        self.erasing, self.noise = erasing, noise_windows()
 
     @property
     def background_count(self) -> int:
@@ -219,6 +227,8 @@ class FaceWindows(Dataset):
         windows, side = _half_mirrored(
             torch.cat([self.positives.index_select(0, picks), background])
         )
+        if self.erasing:  # background too, or noise would be a sign of a face
+            windows = erase(windows, self.noise, self.erasing)
         poses = torch.cat([self.poses[picks], torch.full((negatives, 2), math.nan)])
         signs = torch.cat([torch.ones(faces), -torch.ones(negatives)])
         labels = {"signs": signs, "poses": poses * side[:, None], **self._refiner_batch(crops)}

@@ -1,0 +1,20 @@
+"""The published face detector: 15 pose templates, trained on AFLW and tested on FDDB."""
+
+_base_ = "./acf_grid_fddb.py"
+
+rolls = (0, -35, 35)
+model = dict(
+    backbone=dict(widths=(64, 128)),  # the Big network is (64, 256, 512, 512)
+    bbox_head=dict(yaws=5, rolls=rolls),
+    test_cfg=dict(scales_per_octave=8),
+)
+train_dataloader = dict(
+    dataset=dict(
+        source=dict(type="AFLWDataset"),
+        source_root="data/aflw",  # --data is FDDB
+        backgrounds="data/no_people",
+        rolls=rolls,
+        copies=1,
+        steps=5000,
+    )
+)
