@@ -15,11 +15,14 @@ from ensemble_plugins.engine.machine import choose_device
 from ensemble_plugins.engine.run import train
 
 
-def ensembles(default: dict[str, Any]) -> dict[str, dict[str, Any] | None]:
+def ensembles() -> dict[str, dict[str, Any] | None]:
     """Return each row's keywords of ``wrap``."""
     rows: dict[str, dict[str, Any] | None] = {"single model": None}
     rows |= {f"last layer, {name}": {"diversity": name} for name in DEFAULT_DIVERSITY_WEIGHTS}
-    rows["last layer, activation, earlier layers supervised"] = default
+    rows["last layer, activation, with supervised layers"] = {
+        "supervised_layers": ["stages.2", "neck.1"]
+    }
+    rows["last layer, activation, with windows"] = {"window_layer": "stages.2"}
     for layer in ("stages.2", "stages.1", "stages.0", "input"):
         for name in ("none", "activation"):
             rows[f"branched after {layer}, {name}"] = {"branch_after": layer, "diversity": name}
@@ -47,7 +50,7 @@ def main() -> None:
     set_data_root(config, args.data)
     use_validation_split(config)
     print("| Four members | Accuracy | Member | Oracle | NLL | MFLOPs |\n|---|---|---|---|---|---|")
-    for name, ensemble in ensembles(dict(config.model.ensemble)).items():
+    for name, ensemble in ensembles().items():
         config.model.ensemble = ensemble
         scores = train(job, config, args.work_dir / name, device=device, resume=True)
         keys = "accuracy", "member_accuracy", "oracle_accuracy"

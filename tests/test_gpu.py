@@ -45,8 +45,9 @@ def test_a_classifiers_loss_is_the_cpus(settings, dtype, tolerance):
     check_against_cpu(model, classifier_loss, torch.randn(16, 3, 32, 32), dtype, tolerance)
 
 
-def test_the_default_classifier_loss_never_waits_for_the_device():
-    task = EnsembleTask(timm.create_model("ensemble_test_resnet", num_classes=4).cuda())
+@pytest.mark.parametrize("settings", [{}, {"window_layer": "layer2"}], ids=str)
+def test_a_classifiers_loss_never_waits_for_the_device(settings):
+    task = EnsembleTask(timm.create_model("ensemble_test_resnet", num_classes=4, **settings).cuda())
     images, labels = torch.randn(16, 3, 64, 64).cuda(), LABELS.cuda()
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -17,6 +17,7 @@ from ensemble_plugins.classification import taps
 from ensemble_plugins.classification.branches import Replay, grow_branches
 from ensemble_plugins.classification.diversity import LayerDiversity, MemberClassifiers
 from ensemble_plugins.classification.settings import Settings
+from ensemble_plugins.classification.windows import Windows
 from ensemble_plugins.core.diversity import at_least_float32
 from ensemble_plugins.core.objectives import log_mean_probability
 from ensemble_plugins.core.partition import member_slices
@@ -36,6 +37,7 @@ class MemberOutputs:
     """Each member's logits, ``(members, batch, classes)``."""
     _layers: list[list[Tensor]] = field(repr=False)
     _hidden: Tensor = field(repr=False)
+    _windows: Tensor | None = field(default=None, repr=False)
 
     @property
     def entropy(self) -> Tensor:
@@ -64,6 +66,9 @@ class EnsembleHead(nn.Module):
             self.branches, self.shared_taps = grow_branches(
                 model, settings.members - 1, settings.branch_after, settings.branch_init
             )
+        self.windows = None
+        if settings.window_layer:
+            self.windows = Windows(model, settings, channels_last=self.channels_last)
         self._tap_classifiers(model)
         self.layer_taps = [self._tap_layer(model, name) for name in settings.earlier_layers]
 
@@ -116,6 +121,8 @@ class EnsembleHead(nn.Module):
     def close(self) -> None:
         for tap in self._all_taps():
             tap.values = None
+        if self.windows:
+            self.windows.open = False
 
     def _follow_classifier(self, model: Any) -> None:
         """Move to a classifier that ``reset_classifier`` or the like has put in place."""
@@ -130,10 +137,10 @@ class EnsembleHead(nn.Module):
             )
         self._tap_classifiers(model)
 
-    def _read(self, tap: taps.Tap, *, channels_last: bool) -> Tensor:
+    def _read(self, tap: taps.Tap, batch: int, *, channels_last: bool) -> Tensor:
         if not tap.values:
             raise ValueError("a layer of this ensemble was not run: check the layers named")
-        return taps.channels_first(tap.values[-1], channels_last=channels_last)
+        return taps.channels_first(tap.values[-1], channels_last=channels_last)[:batch]
 
     def _split(self, values: list[Tensor]) -> list[Tensor]:
         if len(values) > 1:  # one for each branch
@@ -154,10 +161,14 @@ class EnsembleHead(nn.Module):
     ) -> MemberOutputs:
         if not isinstance(output, Tensor):
             raise ValueError("an ensemble needs one tensor of logits: turn auxiliary outputs off")
+        windows = None
+        if self.windows and self.windows.open:
+            output, windows = self.windows.separate(output)
+        batch = len(output)
         logits = [output, *(branch(*args, **kwargs) for branch in self.branches)]
         members = at_least_float32(torch.stack(logits))
         linear = isinstance(self.classifiers[0], nn.Linear)
-        hidden = [self._read(tap, channels_last=linear) for tap in self.classifier_taps]
+        hidden = [self._read(tap, batch, channels_last=linear) for tap in self.classifier_taps]
         if not self.branches:
             parts = map(self._deviations, self.classifiers, hidden)
             members = members + torch.stack(list(parts)).mean(0)
@@ -167,10 +178,13 @@ class EnsembleHead(nn.Module):
             output = members.mean(0).to(output.dtype)
         layers = [[hidden[0], *hidden[len(self.classifiers) :]]]
         layers += [
-            [self._read(t, channels_last=self.channels_last) for t in ts] for ts in self.layer_taps
+            [self._read(tap, batch, channels_last=self.channels_last) for tap in layer]
+            for layer in self.layer_taps
         ]
         self.close()
-        return MemberOutputs(output, members, [*map(self._split, layers)], hidden[0].mean(2))
+        return MemberOutputs(
+            output, members, [*map(self._split, layers)], hidden[0].mean(2), windows
+        )
 
     def before_model(self, model: nn.Module) -> None:
         if model.training and torch.is_grad_enabled() and not self.recording and not self.warned:
@@ -184,6 +198,8 @@ class EnsembleHead(nn.Module):
         if self.recording or self.settings.why_not_foldable:
             self._follow_classifier(model)
             self._open()
+        if self.windows:
+            self.windows.open = self.recording and model.training
 
     def after_model(self, output: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         if not self.recording and not self.settings.why_not_foldable:

@@ -36,6 +36,9 @@ class Settings:
     branch_after: str | None = None
     branch_init: str = "perturbed"
     bagging: bool = False
+    window_layer: str | None = None
+    window_side: float = 0.5
+    window_weight: float = 1.0
 
     def __post_init__(self) -> None:
         for name in ("diversity_layers", "supervised_layers"):
@@ -50,8 +53,16 @@ class Settings:
         check_weight("diversity_weight", self.weight_of_diversity)
         for name in ("overlap", "ensemble_weight", "supervision_weight", "temperature"):
             check_weight(name, getattr(self, name))
+        for name in ("window_side", "window_weight"):
+            check_weight(name, getattr(self, name))
         faults = {
             "temperature must be above 0": self.temperature == 0,
+            f"window_side must be above 0 and below 1, got {self.window_side}": (
+                not 0 < self.window_side < 1
+            ),
+            "windows share what branches would copy: drop window_layer or branch_after": (
+                self.window_layer and self.branch_after
+            ),
             f"shares must hold {self.members} numbers, one for each member, got {self.shares}": (
                 self.shares is not None and len(self.shares) != self.members
             ),

@@ -63,6 +63,11 @@ def ensemble_losses(
     loss = objective = _objective(head, outputs, criterion, target, sample_ids)
     if settings.ensemble_weight:
         loss = loss + settings.ensemble_weight * criterion(outputs.members.mean(0), target)
+    if (windows := outputs._windows) is not None:
+        whole = outputs.members.mean(0, keepdim=True)
+        taught = objectives.distillation_loss(whole, windows.mean(0), settings.temperature)
+        alone = objectives.member_loss(criterion, windows, target)
+        loss = loss + settings.window_weight * (alone + taught)
     diversity = torch.zeros_like(objective)
     for place, members in enumerate(outputs._layers):
         logits, gain = outputs.members, 1.0 if place else head.gain()

@@ -1,7 +1,10 @@
-"""Which channels of a layer belong to which member."""
+"""Which channels or positions of a layer belong to which member."""
 
 from collections.abc import Sequence
 from itertools import accumulate
+
+import torch
+from torch import Tensor
 
 from ensemble_plugins.core.checks import MAX_MEMBERS, check_count
 
@@ -37,3 +40,21 @@ def member_slices(width: int, shares: Sequence[float], overlap: float = 0.0) -> 
         start = min(max(0, end - size - (widened - size) // 2), width - widened)
         slices.append(slice(start, start + widened))
     return slices
+
+
+def random_windows(
+    count: int, rows: int, columns: int, side: float, device: torch.device | None = None
+) -> Tensor:
+    """Return ``(count, rows, columns)`` masks of one window each, ``side`` of the map across.
+
+    >>> random_windows(2, 4, 6, side=0.5).sum((1, 2))
+    tensor([6, 6])
+    """
+
+    def spans(length: int) -> Tensor:
+        size = max(1, round(side * length))
+        starts = torch.randint(length - size + 1, (count, 1), device=device)
+        offsets = torch.arange(length, device=device) - starts
+        return (offsets >= 0) & (offsets < size)
+
+    return spans(rows)[:, :, None] & spans(columns)[:, None, :]
