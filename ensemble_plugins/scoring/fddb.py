@@ -25,9 +25,15 @@ def _mask(region: Sequence[float], size: tuple[int, int]) -> np.ndarray:
         return (columns & (y >= int(top)) & (y <= int(top + height))).ravel()
     major, minor, angle, centre_x, centre_y = region
     x, y = x - int(centre_x), y - int(centre_y)
+    # Only the square around the ellipse is computed, which is far smaller than most images.
+    reach = max(abs(major), abs(minor)) + 1
+    columns, rows = abs(x) <= reach, abs(y) <= reach
+    x, y = x[columns], y[rows][:, None]
     along = (x * np.cos(angle) + y * np.sin(angle)) / (int(major) + 0.5)
     across = (y * np.cos(angle) - x * np.sin(angle)) / (int(minor) + 0.5)
-    return (along**2 + across**2 <= 1).ravel()
+    mask = rows & columns
+    mask[mask.copy()] = (along**2 + across**2 <= 1).ravel()
+    return mask.ravel()
 
 
 def match_image(
