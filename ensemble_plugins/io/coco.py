@@ -58,6 +58,12 @@ def _object(entry: dict[str, Any], names: dict[Any, str]) -> COCOObject:
     return COCOObject([x, y, x + width, y + height], names[entry["category_id"]], crowd)
 
 
+def _class_name(name: Any, file: Path) -> str:
+    if name is None or not str(name).strip():
+        raise ValueError(f"{file} has a category whose name is {name!r}: give each a name")
+    return str(name).strip()
+
+
 def read_coco(root: Path, file: Path, name: str) -> tuple[list[COCOImage], list[str]]:
     """Return the images of one part, and its classes in the file's order."""
     try:
@@ -65,7 +71,7 @@ def read_coco(root: Path, file: Path, name: str) -> tuple[list[COCOImage], list[
     except json.JSONDecodeError as error:
         raise ValueError(f"{file}, line {error.lineno}: not valid JSON ({error.msg})") from None
     try:
-        names = {entry["id"]: str(entry["name"]) for entry in content["categories"]}
+        names = {entry["id"]: _class_name(entry["name"], file) for entry in content["categories"]}
         files = {e["id"]: e["file_name"].replace("\\", "/") for e in content["images"]}
         annotations = list(content["annotations"])
     except (AttributeError, KeyError, TypeError):

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from ensemble_plugins.detection import CocoFolderDataset, WIDERFaceMetric, WIDERFaceTextDataset
+from ensemble_plugins.io.coco import read_coco
 from ensemble_plugins.io.cofw import read_cofw
 from ensemble_plugins.io.fddb import bounding_boxes, read_folds
 
@@ -193,3 +194,17 @@ def test_the_same_faces_give_the_same_recall_as_widerface_and_as_cofw(cli, demo_
     report = cli.json("test", "detection/demo", run / "final.pth", "--cfg-options", *options)
     assert report["occlusion/widerface/heavy"] == report["occlusion/cofw/heavy"] > 0
     assert report["occlusion/cofw/other"] < 1
+
+
+def test_a_coco_class_name_is_trimmed_and_never_blank(tmp_path):
+    def classes(name):
+        (tmp_path / "a.jpg").touch()
+        content = {"images": [{"id": 1, "file_name": "a.jpg"}], "annotations": []}
+        content["categories"] = [{"id": 1, "name": name}]
+        (tmp_path / "train.json").write_text(json.dumps(content))
+        return read_coco(tmp_path, tmp_path / "train.json", "train")[1]
+
+    assert classes(" café ") == ["café"]
+    for blank in (None, " "):
+        with pytest.raises(ValueError, match="give each a name"):
+            classes(blank)
