@@ -4,7 +4,9 @@ _base_ = "./acf_grid_fddb.py"
 
 rolls = (0, -35, 35)
 model = dict(
-    backbone=dict(widths=(64, 128)),  # the Big network is (64, 256, 512, 512)
+    # The Big network has widths=(64, 256, 512, 512) and kernels=(3, 3, 3, 3).
+    backbone=dict(widths=(64, 128), kernels=(5, 5)),
+    grid=dict(block_size=2),
     bbox_head=dict(yaws=5, rolls=rolls),
     test_cfg=dict(scales_per_octave=8),
 )
@@ -15,6 +17,8 @@ train_dataloader = dict(
         backgrounds="data/no_people",
         rolls=rolls,
         copies=1,
+        blurred=0,
         steps=5000,
     )
 )
+rivals = None

@@ -74,6 +74,16 @@ def test_mirrored_channels_are_those_of_the_mirror_image():
     torch.testing.assert_close(mirrored(straight), flipped, atol=2e-3, rtol=0)
 
 
+def test_a_blurred_cut_loses_fine_stripes_and_keeps_their_colour():
+    image = ChannelSampler((255 * (torch.arange(160) // 2 % 2)).expand(3, 160, 160))
+    sharp, blurred = (image.cut([[80, 80, 4, 0]], 20, 20, blur) for blur in (0, 2))
+    flat = ChannelSampler(torch.zeros(3, 160, 160)).cut([[80, 80, 4, 0]], 20, 20)
+    assert (sharp[:, 3] > flat[:, 3] + 1).all()
+    torch.testing.assert_close(
+        blurred, torch.cat([sharp[:, :3], flat[:, 3:]], 1), atol=1e-3, rtol=0
+    )
+
+
 @pytest.mark.parametrize("kernels", [(5, 5), (3, 1), (3, 3, 3, 3)])
 def test_a_window_scores_the_same_in_the_pyramid_as_cut_alone(kernels):
     detector, image = build(kernels, {"yaws": 2}), ChannelSampler(PHOTO)

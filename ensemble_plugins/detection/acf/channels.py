@@ -95,11 +95,11 @@ class ChannelSampler:
         return self.octaves[number]
 
     def _sample(
-        self, place: list[float], pitch: float, rows: int, columns: int, planes: int
+        self, place: list[float], pitch: float, rows: int, columns: int, planes: int, blur: int = 0
     ) -> Tensor:
         """Sample a grid of points ``pitch`` pixels apart, from the octave of nearest pitch."""
         x, y, _, angle = place
-        number = max(0, round(math.log2(pitch)))
+        number = max(0, round(math.log2(pitch)) + blur)
         octave = self._octave(number)[None, :planes]
         to_x, to_y = 2 / (octave.shape[3] << number), 2 / (octave.shape[2] << number)
         cos, sin = pitch * math.cos(angle), pitch * math.sin(angle)
@@ -112,16 +112,16 @@ class ChannelSampler:
         grid = torch.view_as_real(grid)[None]
         return F.grid_sample(octave, grid, padding_mode="border", align_corners=False)
 
-    def cut(self, places: list[list[float]], rows: int, columns: int) -> Tensor:
+    def cut(self, places: list[list[float]], rows: int, columns: int, blur: int = 0) -> Tensor:
         """Return standardised channels around each place, ``(places, 10, rows, columns)``.
 
         A place is its centre's x and y and the side of a cell, all in the image's pixels, and
-        a clockwise angle in radians.
+        a clockwise angle in radians. Gradients are taken ``blur`` octaves coarser than they need.
         """
         if not places:
             return torch.zeros(0, CHANNELS, rows, columns, device=self.device)
         pixels = CELL * (rows + 3), CELL * (columns + 3)  # with a cell around, to normalise by
-        light = torch.cat([self._sample(p, p[2] / CELL, *pixels, planes=1)[0] for p in places])
+        light = torch.cat([self._sample(p, p[2] / CELL, *pixels, 1, blur)[0] for p in places])
         colour = torch.cat([self._sample(p, p[2], rows, columns, planes=3) for p in places])
         histograms = gradient_histograms(light)
         around = _smooth(histograms.sum(1, keepdim=True)) + _FAINT_GRADIENT

@@ -9,7 +9,7 @@ from ensemble_plugins.detection.acf.channels import CHANNELS, FACE, WINDOW, Chan
 from ensemble_plugins.detection.acf.shapes import ASPECT
 
 MAX_CELLS = 2_500_000
-_BORDER = 4  # cells beyond the image, for the faces that its edge cuts
+_BORDER = 6  # cells beyond the image, for the faces that its edge cuts
 _ROUND = 16  # each new canvas size costs the convolutions a compilation
 
 

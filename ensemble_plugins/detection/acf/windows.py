@@ -72,6 +72,7 @@ class FaceWindows(Dataset):
         share: of the faces, to train on.
         min_face: faces that are less tall, in pixels, are left out.
         copies: how many jittered windows are cut of each face, for each of ``rolls``.
+        blurred: how many more are cut at a quarter of the resolution, like a face out of focus.
         rolls: the angles in degrees by which faces are turned, clockwise.
         random_negatives: how many background windows to start with.
         erasing: the chance that a step fills a tenth to a half of a window's face box with noise.
@@ -93,6 +94,7 @@ class FaceWindows(Dataset):
         share: float = 1.0,
         min_face: float = 32,
         copies: int = 4,
+        blurred: int = 0,
         rolls: Sequence[float] = (0,),
         random_negatives: int = 10_000,
         erasing: float = 0.0,
@@ -100,8 +102,9 @@ class FaceWindows(Dataset):
         counts = {"steps": steps, "faces": faces, "negatives": negatives, "copies": copies}
         for name, count in {**counts, "random_negatives": random_negatives}.items():
             check_count(name, count)
-        if crops:
-            check_count("crops", crops)
+        for name, count in {"crops": crops, "blurred": blurred}.items():
+            if count:
+                check_count(name, count)
         check_weight("min_face", min_face)
         if not isinstance(share, int | float) or not 0 < share <= 1:
             raise ValueError(f"share must be above 0 and at most 1, got {share!r}")
@@ -112,7 +115,8 @@ class FaceWindows(Dataset):
         self.metainfo = self.source.metainfo
         self.backgrounds = expand_images([Path(backgrounds)]) if backgrounds else []
         self.steps, self.batch = steps, (faces, negatives, crops)
-        self.turns = np.radians(np.repeat(rolls, copies))
+        self.turns = np.radians([*np.repeat(rolls, copies), *np.repeat(rolls, blurred)])
+        self.sharp = copies * len(rolls)
         self.random = np.random.default_rng(torch.initial_seed())
         self._cut(self._choose_faces(share, min_face), random_negatives)
         self.erasing, self.noise = erasing, noise_windows()
@@ -179,7 +183,9 @@ class FaceWindows(Dataset):
             cell, angle = 2 * half / FACE * 2 ** (zoom / 7), turn + 0.2 * tilt
             places.append([x + 0.6 * cell * right, y + 0.6 * cell * down, cell, -angle])
             poses.append([yaw, roll + angle])
-        return image.cut(places, WINDOW, WINDOW).bfloat16(), torch.tensor(poses).float()
+        sharp = image.cut(places[: self.sharp], WINDOW, WINDOW)
+        blurred = image.cut(places[self.sharp :], WINDOW, WINDOW, blur=2)
+        return torch.cat([sharp, blurred]).bfloat16(), torch.tensor(poses).float()
 
     def _crops(self, image: ChannelSampler, face: list[float]) -> tuple[Tensor, ...]:
         """Cut a face for the refiner, with room to shift it, and give it in the crop's units."""
