@@ -2,7 +2,8 @@
 
 _base_ = "../_base_/classification.py"
 
-model = dict(name="cifar_quick", ensemble=dict(supervised_layers=["stages.2", "neck.1"]))
+model = dict(name="cifar_quick", ensemble=dict(window_layer="stages.2"))
+optim_wrapper = dict(optimizer=dict(weight_decay=3e-3))
 
 # Each at the best settings found for it on the validation split.
 baseline = dict(optim_wrapper=dict(optimizer=dict(weight_decay=5e-3)))
