@@ -28,6 +28,10 @@ def ensembles() -> dict[str, dict[str, Any] | None]:
             rows[f"branched after {layer}, {name}"] = {"branch_after": layer, "diversity": name}
     tree = {"branch_after": "stages.2", "diversity": "none"}
     rows |= {f"branched after stages.2, {o}": {**tree, "objective": o} for o in OBJECTIVES[1:]}
+    rows["branched after stages.0, distillation, activation"] = {
+        "branch_after": "stages.0",
+        "objective": "distillation",
+    }
     rows["branched after stages.2, bagging"] = {**tree, "bagging": True}
     rows["branched after stages.2, bagging alone"] = {
         **tree,
