@@ -53,6 +53,8 @@ class MemberOutputs:
 class EnsembleHead(nn.Module):
     """Holds the settings, and every weight that the stock model lacks."""
 
+    windows: Windows | None = None
+
     def __init__(self, model: Any, settings: Settings) -> None:
         super().__init__()
         self.settings, self.classes = settings, model.num_classes
@@ -66,7 +68,6 @@ class EnsembleHead(nn.Module):
             self.branches, self.shared_taps = grow_branches(
                 model, settings.members - 1, settings.branch_after, settings.branch_init
             )
-        self.windows = None
         if settings.window_layer:
             self.windows = Windows(model, settings, channels_last=self.channels_last)
         self._tap_classifiers(model)
