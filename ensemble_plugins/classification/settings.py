@@ -51,9 +51,8 @@ class Settings:
         check_choice("objective", self.objective, OBJECTIVES)
         check_choice("branch_init", self.branch_init, ("perturbed", "random", "copy"))
         check_weight("diversity_weight", self.weight_of_diversity)
-        for name in ("overlap", "ensemble_weight", "supervision_weight", "temperature"):
-            check_weight(name, getattr(self, name))
-        for name in ("window_side", "window_weight"):
+        weights = "ensemble_weight", "supervision_weight", "window_weight"
+        for name in ("overlap", *weights, "temperature", "window_side"):
             check_weight(name, getattr(self, name))
         faults = {
             "temperature must be above 0": self.temperature == 0,

@@ -90,9 +90,11 @@ def trial_run(model: nn.Module, *others: nn.Module) -> Iterator[Tensor]:
     modes = {module: module.training for module in everything.modules()}
     size = resolve_model_data_config(model)["input_size"]
     images = torch.rand(1, *size, generator=torch.Generator().manual_seed(0))
+    images = images.to(next(model.parameters()))
     everything.eval()
     try:
-        yield images.to(next(model.parameters()))
+        with torch.random.fork_rng([images.device] if images.is_cuda else []):
+            yield images
     finally:
         for module, mode in modes.items():
             module.training = mode

@@ -1,6 +1,5 @@
 """Members that each see one window of a feature map, and share every layer after it."""
 
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,11 +9,6 @@ from ensemble_plugins.classification import taps
 from ensemble_plugins.classification.settings import Settings
 from ensemble_plugins.core.diversity import at_least_float32
 from ensemble_plugins.core.partition import random_windows
-
-
-def _same_seed(device: torch.device) -> AbstractContextManager[None]:
-    """Keep the seed, so that an ensemble and its baseline go on to draw the same numbers."""
-    return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
 class Windows:
@@ -29,7 +23,7 @@ class Windows:
         self.channels_last, self.open = channels_last, True
         taps.find_layer(model, str(settings.window_layer)).register_forward_hook(self)
         try:
-            with taps.trial_run(model) as images, torch.no_grad(), _same_seed(images.device):
+            with taps.trial_run(model) as images, torch.no_grad():
                 if len(model(images.repeat(2, 1, 1, 1))) != 2 * (1 + self.members):
                     raise ValueError("it is not run exactly once")
         except (RuntimeError, ValueError) as error:

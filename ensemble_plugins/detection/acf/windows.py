@@ -119,7 +119,7 @@ class FaceWindows(Dataset):
         self.sharp = copies * len(rolls)
         self.random = np.random.default_rng(torch.initial_seed())
         self._cut(self._choose_faces(share, min_face), random_negatives)
-        self.erasing, self.noise = erasing, noise_windows()
+        self.erasing, self.noise = erasing, noise_windows() if erasing else None
 
     @property
     def background_count(self) -> int:
@@ -233,7 +233,7 @@ class FaceWindows(Dataset):
         windows, side = _half_mirrored(
             torch.cat([self.positives.index_select(0, picks), background])
         )
-        if self.erasing:  # background too, or noise would be a sign of a face
+        if self.noise is not None:  # background too, or noise would be a sign of a face
             windows = erase(windows, self.noise, self.erasing)
         poses = torch.cat([self.poses[picks], torch.full((negatives, 2), math.nan)])
         signs = torch.cat([torch.ones(faces), -torch.ones(negatives)])
