@@ -5,6 +5,10 @@ job = "classification"
 
 model = dict(type="TimmClassifier", ensemble=dict(members=4), model_kwargs=dict())
 baseline = dict(model=dict(ensemble=None))
+tune = dict(
+    optim_wrapper=dict(optimizer=dict(lr=4, weight_decay=10)),
+    model=dict(ensemble=dict(diversity_weight=(0.03, 3))),
+)
 
 train_dataloader = dict(
     batch_size=64,

@@ -65,6 +65,10 @@ model = dict(
     ),
 )
 baseline = dict(model=dict(bbox_head=dict(type="RetinaHead", grid="_delete_")))
+tune = dict(
+    optim_wrapper=dict(optimizer=dict(lr=4)),
+    model=dict(bbox_head=dict(grid=dict(weight=(0.05, 2)))),
+)
 
 meta_keys = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor")
 

@@ -74,6 +74,9 @@ baseline = dict(
         paramwise_cfg=dict(custom_keys=dict(bbox_head=dict(lr_mult=0.33), grid=dict(lr_mult=0.33))),
     ),
 )
+tune = dict(
+    optim_wrapper=dict(optimizer=dict(lr=3, weight_decay=10)), model=dict(grid=dict(weight=4))
+)
 erased = dict(dataset=dict(erasing=0.5))
 rivals = dict(
     erasing=dict(train_dataloader=erased),

@@ -20,6 +20,11 @@ baseline = dict(
         optimizer=dict(lr=1e-4), paramwise_cfg=dict(custom_keys=dict(embedder=dict(lr_mult=3)))
     ),
 )
+tune = dict(
+    optim_wrapper=dict(
+        optimizer=dict(lr=4), paramwise_cfg=dict(custom_keys=dict(embedder=dict(lr_mult=4)))
+    )
+)
 
 train_dataloader = dict(
     batch_size=60,

@@ -89,16 +89,18 @@ def test(args: Namespace) -> None:
 def compare(args: Namespace) -> None:
     job, config, work_dir, device = _prepare(args, f"_compare_{args.split}")
     from ensemble_plugins.engine.compare import compare
-    from ensemble_plugins.engine.report import table_rows
+    from ensemble_plugins.engine.report import table_rows, tuning_lines
 
     options = {"seeds": args.seeds, "split": args.split, "overwrite": args.overwrite}
-    comparison = compare(job, config, work_dir, device=device, **options)
+    comparison = compare(job, config, work_dir, device=device, tune=args.tune, **options)
     if _is_first_rank():
         rows = table_rows(comparison)
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
             print("  ".join(map(str.ljust, row, widths)).rstrip())
-        print(f"{comparison['verdict']}\nReport: {work_dir / 'report.html'}")
+        print(*tuning_lines(comparison), comparison["verdict"], sep="\n")
+        print(f"Model: {work_dir / comparison['ensemble']['runs'][0] / 'final.pth'}")
+        print(f"Report: {work_dir / 'report.html'}")
 
 
 def export(args: Namespace) -> None:

@@ -21,6 +21,7 @@ _NEEDS = {
     "pkg_resources": (("setuptools",), 'run `pip install "setuptools<81"`'),
     "jinja2": (("jinja2",), _extra("cli")),
     "matplotlib": (("matplotlib",), _extra("cli")),
+    "optuna": (("optuna",), _extra("cli")),
     "sklearn": (("scikit-learn",), _extra("cli")),
     "skimage": (("scikit-image",), _extra("cli")),
     "onnx": (("onnx",), _extra("onnx")),

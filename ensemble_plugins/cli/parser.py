@@ -54,6 +54,9 @@ def build_parser() -> argparse.ArgumentParser:
     _add_run_options(compare)
     compare.add_argument("--seeds", type=int, default=3, metavar="N", help="default: 3")
     compare.add_argument("--split", choices=("val", "test"), default="test", help="default: test")
+    compare.add_argument(
+        "--tune", type=int, metavar="N", help="first give each arm N trials on the validation split"
+    )
 
     export = command("export", "write a model that runs without this package", computes=False)
     export.add_argument("checkpoint", type=Path)

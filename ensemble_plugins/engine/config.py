@@ -17,7 +17,8 @@ DELETE = "_delete_"
 _OPTIONAL_KEYS = {
     *("amp", "auto_scale_lr", "baseline", "checkpoint_seconds", "compile", "custom_hooks"),
     *("custom_imports", "data_root", "find_unused_parameters", "load_from", "metric"),
-    *("model_wrapper_cfg", "param_scheduler", "randomness", "rivals", "sync_bn", "visualizer"),
+    *("model_wrapper_cfg", "param_scheduler", "randomness", "rivals", "sync_bn", "tune"),
+    "visualizer",
 }
 # Dictionaries without a `type` that still go to a function which refuses unknown keywords.
 _KEYWORD_DICTS = {
@@ -57,8 +58,8 @@ def load_config(name: str, options: Sequence[str] = ()) -> Config:
 def _check_key(config: Config, key: str) -> None:
     """Refuse a key that nothing would read."""
     parts = key.split(".")
-    if parts[0] in ("baseline", "rivals"):  # overrides, whose keys are the config's own
-        parts = parts[1 if parts[0] == "baseline" else 2 :]
+    if parts[0] in ("baseline", "rivals", "tune"):  # whose keys are the config's own
+        parts = parts[2 if parts[0] == "rivals" else 1 :]
     node: Any = config.to_dict()
     for depth, part in enumerate(parts):
         if isinstance(node, list):
@@ -118,6 +119,21 @@ def set_data_root(config: Config, data: Path) -> None:
         for node in nested_dicts(config.get(f"{stage}_evaluator")):
             if old and Path(node.get("ann_file") or "").is_relative_to(old):
                 node["ann_file"] = str(config.data_root / Path(node["ann_file"]).relative_to(old))
+
+
+def validates_on_test_data(config: Config) -> bool:
+    """Whether validation reads the test set's annotations, as in most of mmdet's configs."""
+    if "split" in config.train_dataloader.dataset:
+        return False
+    val, test = (
+        {
+            Path(node.get("data_root") or "", node["ann_file"])
+            for node in nested_dicts(config.get(f"{stage}_dataloader"))
+            if node.get("ann_file")
+        }
+        for stage in ("val", "test")
+    )
+    return bool(val & test) or config.get("val_dataloader") == config.test_dataloader
 
 
 def use_validation_split(config: Config) -> None:

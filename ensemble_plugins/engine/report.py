@@ -49,6 +49,17 @@ def table_rows(comparison: dict[str, Any]) -> list[list[str]]:
     return rows
 
 
+def tuning_lines(comparison: dict[str, Any]) -> list[str]:
+    """Say what tuning chose for each arm, in the form that ``--cfg-options`` takes."""
+    lines = []
+    for name, tuning in comparison["tuning"].items():
+        chosen = " ".join(f"{key}={value}" for key, value in tuning["settings"].items())
+        lines.append(f"{name}, best of {len(tuning['trials'])}: {chosen or 'its own settings'}")
+    if lines and comparison["split"] == "val":
+        lines.append("These scores flatter every arm: its settings were chosen on the same images.")
+    return lines
+
+
 def _loss_curves(runs: dict[str, Path]) -> Figure:
     figure, axes = new_plot("step", "training loss (each arm's own objective)")
     for name, run in runs.items():
@@ -70,7 +81,7 @@ def _png(figure: Figure) -> str:
 
 
 def write_report(job: Job, comparison: dict[str, Any], work_dir: Path) -> None:
-    runs = {name: work_dir / name / "seed0" for name in _arms(comparison)}
+    runs = {name: work_dir / arm["runs"][0] for name, arm in _arms(comparison).items()}
     details = {name: workdir.read_json(run / workdir.DETAILS) for name, run in runs.items()}
     with matplotlib.rc_context({"text.parse_math": False}):  # class names stay text
         figures = {"Training": _loss_curves(runs)}
@@ -81,6 +92,7 @@ def write_report(job: Job, comparison: dict[str, Any], work_dir: Path) -> None:
         title=work_dir.resolve().name,
         comparison=comparison,
         rows=table_rows(comparison),
+        tuning=tuning_lines(comparison),
         pictures=pictures,
     )
     write_text(work_dir / "report.html", page)

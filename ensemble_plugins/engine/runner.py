@@ -21,6 +21,10 @@ from ensemble_plugins.io.weights import plain, without_history
 LAST, FINAL = "last.pth", "final.pth"
 
 
+class DivergedError(ValueError):
+    """The training loss is no longer finite."""
+
+
 class QuietRunner(Runner):
     """Keeps the full log in the work directory, and reads checkpoints without running code."""
 
@@ -110,7 +114,7 @@ class ProgressHook(Hook):
         # Mixed precision skips a few overflowing steps by design.
         self.bad_steps = 0 if math.isfinite(loss.current()) else self.bad_steps + 1
         if self.bad_steps == 20:
-            raise ValueError(
+            raise DivergedError(
                 f"training diverged by step {runner.iter}: lower optim_wrapper.optimizer.lr"
             )
         if self.shown:

@@ -29,7 +29,7 @@ def log_folders(work_dir: Path) -> list[Path]:
 def settings_of(config: Config) -> dict[str, Any]:
     """Return all that decides a run's result: its config, and a digest of its data's listing."""
     settings = config.to_dict()
-    for key in ("baseline", "rivals", "work_dir", "checkpoint_seconds"):
+    for key in ("baseline", "rivals", "tune", "work_dir", "checkpoint_seconds"):
         settings.pop(key, None)
     data = Path(config.get("data_root") or "")
     if config.get("data_root") and data.exists():
