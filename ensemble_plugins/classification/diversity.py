@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ensemble_plugins.classification.settings import Settings
-from ensemble_plugins.core import diversity
+from ensemble_plugins.core import diversity, ranks
 
 _POSITIONS = 16
 
@@ -63,6 +63,8 @@ class LayerDiversity(nn.Module):
             loss = self.adversaries([member.mean(2) for member in members])
         if not self.relative:
             return loss, loss.detach()
+        if loss.requires_grad and ranks.world_size() > 1:  # the logarithm is the joined batch's
+            loss = ranks.mean_over_ranks(loss)
         # Both are quartic in the activations. The gain puts them in units of logits, whatever the
         # backbone's scale, and the logarithm bounds the pull on large ones. A plain logarithm,
         # without the 1, would pull harder as a member fades, and kill it.

@@ -9,22 +9,13 @@ from pytorch_metric_learning.losses import BaseMetricLossFunction
 from torch import Tensor
 
 from ensemble_plugins.core.diversity import at_least_float32
+from ensemble_plugins.core.ranks import mean_over_ranks, world_size
 
 _STEPS_BEFORE_WARNING = 100
 
 
-def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
-
 def reduced(value: Tensor) -> dict[str, Any]:
     return {"losses": value, "indices": None, "reduction_type": "already_reduced"}
-
-
-def _mean_over_ranks(gradient: Tensor) -> Tensor:
-    gradient = gradient.contiguous() / world_size()
-    dist.all_reduce(gradient)
-    return gradient
 
 
 class CompositeLoss(BaseMetricLossFunction):
@@ -42,7 +33,7 @@ class CompositeLoss(BaseMetricLossFunction):
         if self._calls == 0:
             for parameter in parameters if world_size() > 1 else ():
                 dist.broadcast(parameter.data, src=0)
-                parameter.register_hook(_mean_over_ranks)
+                parameter.register_hook(mean_over_ranks)
             self._first_values = [parameter.detach().clone() for parameter in parameters]
         self._calls += 1
         if self._calls == _STEPS_BEFORE_WARNING:

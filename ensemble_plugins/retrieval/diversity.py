@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ensemble_plugins.core.diversity import Adversaries, activation_loss
-from ensemble_plugins.retrieval.base import CompositeLoss, reduced, world_size
+from ensemble_plugins.core.ranks import world_size
+from ensemble_plugins.retrieval.base import CompositeLoss, reduced
 from ensemble_plugins.retrieval.embedder import BIEREmbedder, check_sizes, find_embedder
 
 

@@ -14,6 +14,7 @@ from pytorch_metric_learning import losses
 from torch import Tensor, nn
 
 from ensemble_plugins.core.checks import check_choice
+from ensemble_plugins.core.ranks import joined_batch
 from ensemble_plugins.engine.data import LabelledImages, Normalise, image_batches
 from ensemble_plugins.engine.networks import create_network
 from ensemble_plugins.retrieval import pair_losses
@@ -98,14 +99,17 @@ class TimmEmbedder(BaseModel):
         return nn.Sequential(self.trunk, self.embedder).eval()
 
     def forward(self, inputs: Tensor, data_samples: dict[str, Any], mode: str = "predict") -> Any:
-        if mode == "loss" and self.replays and self.prefix:
-            vectors = self.embedder(self._continue(self.prefix, inputs))
-        else:
-            vectors = self.embedder(self.trunk(inputs))
         if mode != "loss":
+            vectors = self.embedder(self.trunk(inputs))
             return [{"vector": vector, "sizes": self.embedder.sizes} for vector in vectors]
+        if self.replays and self.prefix:
+            features = self._continue(self.prefix, inputs)
+        else:
+            features = self.trunk(inputs)
+        # Joined before the embedder, whose inputs the diversity loss reads.
+        vectors = self.embedder(joined_batch(features))
         with torch.autocast(vectors.device.type, enabled=False):
-            return {"loss": self.criterion(vectors, data_samples["label"])}
+            return {"loss": self.criterion(vectors, joined_batch(data_samples["label"]))}
 
     def _can_cache(self, prefix: FrozenPrefix, count: int) -> bool:
         """Return whether ``count`` outputs fit, and all that follows depends on them alone."""
