@@ -8,6 +8,6 @@ test_dataloader = dict(batch_size=16, dataset=dict(size=224))
 
 train_cfg = dict(max_epochs=5)
 optim_wrapper = dict(
-    optimizer=dict(_delete_=True, type="AdamW", lr=2e-3, weight_decay=0.05, fused=True),
-    paramwise_cfg=dict(custom_keys={"network.fc": dict(lr_mult=5)}),
+    optimizer=dict(_delete_=True, type="AdamW", lr=5e-3, weight_decay=0.05, fused=True),
+    paramwise_cfg=dict(custom_keys={"network.fc": dict(lr_mult=2)}),
 )
