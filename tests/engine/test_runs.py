@@ -78,6 +78,34 @@ def test_a_resumed_run_equals_an_uninterrupted_one(cli, monkeypatch, job, option
     torch.testing.assert_close(cut, whole, atol=0, rtol=0)
 
 
+KILLED_WHILE_SAVING = """
+import os, sys
+from pathlib import Path
+from ensemble_plugins.cli import main
+from ensemble_plugins.engine.runner import QuietRunner
+
+def save_half(runner, folder, name, save=QuietRunner.save_checkpoint, **options):
+    save(runner, folder, name, **options)
+    if runner.epoch == 1:
+        os.truncate(Path(folder, name), 1000)
+        os._exit(9)  # no handler runs, as under SIGKILL
+
+QuietRunner.save_checkpoint = save_half
+main(sys.argv[1:])
+"""
+
+
+def test_a_run_killed_while_saving_resumes_from_its_last_whole_checkpoint(cli, python):
+    options = "--cfg-options", "train_cfg.max_epochs=3", "checkpoint_seconds=0"
+    arguments = "train", "classification/demo", *options, "--work-dir"
+    python("-c", KILLED_WHILE_SAVING, *arguments, "cut", status=9)
+    assert Checkpoint.read("cut/last.pth").meta["epoch"] == 1
+    cli(*arguments, "cut", "--resume")
+    cli(*arguments, "whole")
+    whole, cut = (Checkpoint.read(f"{run}/final.pth").state_dict for run in ("whole", "cut"))
+    torch.testing.assert_close(cut, whole, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("job", "option", "metric"),
     [
