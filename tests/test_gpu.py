@@ -10,7 +10,7 @@ import torch
 
 from ensemble_plugins.classification import EnsembleTask
 from ensemble_plugins.classification.settings import DEFAULT_DIVERSITY_WEIGHTS, OBJECTIVES
-from ensemble_plugins.retrieval import BIEREmbedder, BIERLoss
+from ensemble_plugins.retrieval import BIEREmbedder, BIERLoss, evaluate
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 precisions = pytest.mark.parametrize(
@@ -81,3 +81,11 @@ def test_a_job_trains_on_the_gpu_and_scores_the_same_on_the_cpu(cli, job, metric
     assert on_gpu > 0.5
     assert on_cpu == pytest.approx(on_gpu, abs=0.03)
     cli("export", "run/final.pth", "export")
+
+
+@pytest.mark.parametrize("separate", [False, True])
+def test_a_search_on_the_gpu_gives_the_cpus_scores(separate):
+    vectors, labels = torch.randn(300, 16), torch.arange(300) % 20
+    apart = {"gallery": torch.randn(300, 16), "gallery_labels": labels} if separate else {}
+    expected = evaluate(vectors, labels, **apart)
+    assert evaluate(vectors.cuda(), labels.cuda(), **apart) == pytest.approx(expected, abs=1e-3)

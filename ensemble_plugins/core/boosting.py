@@ -26,13 +26,17 @@ def mix_in(ensemble: Tensor, member: Tensor, index: int) -> Tensor:
     return torch.lerp(ensemble, member, 2 / (index + 2))
 
 
-def normalised_members(embeddings: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+def split_members(embeddings: Tensor, sizes: Sequence[int]) -> list[Tensor]:
     if embeddings.ndim != 2 or embeddings.shape[1] != sum(sizes):
         raise ValueError(
             f"members of sizes {tuple(sizes)} need embeddings of shape (batch, {sum(sizes)}), "
             f"got {tuple(embeddings.shape)}"
         )
-    return [F.normalize(part) for part in embeddings.split(list(sizes), dim=1)]
+    return list(embeddings.split(list(sizes), dim=1))
+
+
+def normalised_members(embeddings: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+    return [F.normalize(part) for part in split_members(embeddings, sizes)]
 
 
 def join_members(activations: Tensor, sizes: Sequence[int]) -> Tensor:

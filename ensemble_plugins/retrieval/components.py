@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from mmengine.device import get_device
 from mmengine.dist import get_rank
 from mmengine.evaluator import BaseMetric
 from mmengine.registry import DATA_SAMPLERS, DATASETS, METRICS
@@ -111,4 +112,5 @@ class RetrievalMetric(BaseMetric):
             self.details.append({"path": paths[query], "neighbours": hits})
         apart = {"gallery": vectors[gallery], "gallery_labels": labels[gallery]}
         apart = {} if gallery.all() else apart
-        return evaluate(vectors[queries], labels[queries], self.ks, sizes=self.sizes, **apart)
+        wanted = vectors[queries], labels[queries]
+        return evaluate(*wanted, self.ks, sizes=self.sizes, device=get_device(), **apart)

@@ -8,26 +8,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ensemble_plugins.core.boosting import normalised_members
+from ensemble_plugins.core.boosting import split_members
 from ensemble_plugins.core.checks import check_counts
 from ensemble_plugins.core.measures import mean_correlation
 from ensemble_plugins.retrieval.embedder import check_sizes
 
-_NEIGHBOURS_AT_ONCE = 1 << 22
 _ITEMS_FOR_CORRELATION = 1024
 
 
-def _unit_vectors(values: Any, labels: Any, name: str) -> tuple[Tensor, np.ndarray]:
+def _vectors(values: Any, labels: Any, name: str) -> tuple[Tensor, np.ndarray]:
     vectors = torch.as_tensor(values).detach().to("cpu", torch.float32)
     labels = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
-    if vectors.ndim != 2 or labels.shape != vectors.shape[:1] or not len(labels):
+    if vectors.ndim != 2 or labels.shape != vectors.shape[:1] or not vectors.numel():
         raise ValueError(
             f"expected {name} of shape (items, width) with one label each, got "
             f"{tuple(vectors.shape)} and labels of shape {labels.shape}"
         )
-    if not vectors.isfinite().all():
+    if not torch.stack(vectors.aminmax()).isfinite().all():
         raise ValueError(f"the {name} hold NaN or infinity: check that training did not diverge")
-    return F.normalize(vectors), labels
+    return vectors, labels
 
 
 def _ranking_metrics(
@@ -35,28 +34,24 @@ def _ranking_metrics(
     gallery: Tensor,
     labels: tuple[np.ndarray, np.ndarray],
     ks: Sequence[int],
+    device: torch.device,
     *,
     at_r: bool,
 ) -> dict[str, float]:
     """``queries is gallery`` means that each query is left out of its own results."""
-    import faiss
+    from ensemble_plugins.retrieval.neighbours import nearest  # the losses work without faiss
 
     (query_labels, gallery_labels), own = labels, queries is gallery
     relevant = np.bincount(gallery_labels, minlength=query_labels.max() + 1)[query_labels] - own
     scored = np.flatnonzero(relevant > 0)
     if not len(scored):
         raise ValueError("no query has a relevant item: each needs another image of its class")
-    # Never more than the gallery holds, so faiss never pads.
     depth = int(min(max(*ks, relevant.max() if at_r else 1), len(gallery) - own))
     ranks = np.arange(1, depth + 1)
     totals = dict.fromkeys([f"recall@{k}" for k in ks] + ["map@r", "r_precision"] * at_r, 0.0)
-    for ids in np.array_split(scored, -(-len(scored) * depth // _NEIGHBOURS_AT_ONCE)):
-        metric = faiss.METRIC_INNER_PRODUCT
-        found = faiss.knn(queries.numpy()[ids], gallery.numpy(), depth + own, metric)[1]
-        if own:  # by id: among equal vectors a query need not find itself first, or at all
-            others = found != ids[:, None]
-            others[others.all(1), -1] = False
-            found = found[others].reshape(-1, depth)
+    for rows, found in nearest(queries, gallery, depth, device):
+        ids = np.array(rows)
+        found, ids = found[relevant[ids] > 0], ids[relevant[ids] > 0]
         hits = gallery_labels[found] == query_labels[ids, None]
         for k in set(ks):
             totals[f"recall@{k}"] += hits[:, :k].any(1).sum()
@@ -71,7 +66,7 @@ def _ranking_metrics(
 def _member_correlation(members: list[Tensor]) -> float:
     """Return how alike the members' similarities are, over pairs of evenly spaced items."""
     stride = -(-len(members[0]) // _ITEMS_FOR_CORRELATION)
-    members = [member[::stride] for member in members]
+    members = [F.normalize(member[::stride]) for member in members]
     rows, columns = torch.triu_indices(len(members[0]), len(members[0]), offset=1)
     return mean_correlation(torch.stack([(m @ m.T)[rows, columns] for m in members]))
 
@@ -84,6 +79,7 @@ def evaluate(
     gallery: Any = None,
     gallery_labels: Any = None,
     sizes: Sequence[int] | None = None,
+    device: str | torch.device | None = None,
 ) -> dict[str, float]:
     """Rank by cosine, and return ``recall@K``, ``map@r``, ``r_precision`` and more.
 
@@ -94,25 +90,28 @@ def evaluate(
         embeddings: ``(queries, width)``, a tensor or an array.
         labels: ``(queries,)``, numbers or strings.
         sizes: the members' widths. Adds ``memberN_recall@K`` and ``member_correlation``.
+        device: by default that of ``embeddings``. A CUDA device searches with faiss-gpu, if it
+            is installed.
     """
     check_counts("ks", ks)
     if (gallery is None) != (gallery_labels is None):
         raise ValueError("give both gallery and gallery_labels, or neither")
-    queries, query_names = items, names = _unit_vectors(embeddings, labels, "embeddings")
+    device = torch.device(device or (embeddings.device if torch.is_tensor(embeddings) else "cpu"))
+    queries, query_names = items, names = _vectors(embeddings, labels, "embeddings")
     if gallery is not None:
-        items, names = _unit_vectors(gallery, gallery_labels, "gallery vectors")
+        items, names = _vectors(gallery, gallery_labels, "gallery vectors")
     if items.shape[1] != queries.shape[1]:
         raise ValueError(f"queries are {queries.shape[1]} wide, and the gallery {items.shape[1]}")
     numbers = np.unique(np.concatenate([query_names, names]), return_inverse=True)[1]
     both = numbers[: len(queries)], numbers[len(queries) :]
 
-    metrics = _ranking_metrics(queries, items, both, ks, at_r=True)
-    metrics["feature_correlation"] = mean_correlation(queries.T)
+    metrics = _ranking_metrics(queries, items, both, ks, device, at_r=True)
+    metrics["feature_correlation"] = mean_correlation(F.normalize(queries).T)
     if sizes is not None and len(check_sizes(sizes)) > 1:
-        members = normalised_members(queries, sizes)
-        galleries = members if gallery is None else normalised_members(items, sizes)
+        members = split_members(queries, sizes)
+        galleries = members if gallery is None else split_members(items, sizes)
         for number, (member, searched) in enumerate(zip(members, galleries, strict=True), 1):
-            recalls = _ranking_metrics(member, searched, both, ks, at_r=False)
+            recalls = _ranking_metrics(member, searched, both, ks, device, at_r=False)
             metrics |= {f"member{number}_recall@{k}": recalls[f"recall@{k}"] for k in ks}
         metrics["member_correlation"] = _member_correlation(members)
     return metrics

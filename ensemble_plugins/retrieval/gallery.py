@@ -5,18 +5,21 @@ import json
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import faiss
 import numpy as np
+import torch
 from filelock import FileLock
 
 from ensemble_plugins.core.checks import check_count
 from ensemble_plugins.engine.checkpoint import Checkpoint
 from ensemble_plugins.io.atomic import require_unused, staged, write_json
 from ensemble_plugins.io.images import expand_images, require_folder
+from ensemble_plugins.retrieval.neighbours import GPU_MAX_DEPTH, has_faiss_gpu
 from ensemble_plugins.retrieval.trained import embed_images
 
 FORMAT_VERSION = 1
@@ -164,6 +167,9 @@ def search_index(
             f"--params {params!r} does not apply to a {manifest.factory} index: "
             "use nprobe=N for IVF, or efSearch=N for HNSW"
         ) from None
+    if has_faiss_gpu(target := torch.device(device)) and k <= GPU_MAX_DEPTH:
+        with suppress(RuntimeError):  # HNSW and a few others have no GPU form
+            index = faiss.index_cpu_to_gpus_list(index, gpus=[target.index or 0])
     names, queries = list(manifest.images), embed_images(trained, paths, device)
     found = index.search(queries, min(k, len(names)))[1]
     for path, query, rows in zip(paths, queries, found, strict=True):

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
 
-from ensemble_plugins.retrieval import RecallCalculator, evaluate
+from ensemble_plugins.retrieval import RecallCalculator, evaluate, neighbours
 
 STOCK = {
     "recall@1": "precision_at_1",
@@ -64,3 +66,24 @@ def test_each_member_is_scored_alone():
 def test_bad_input_is_explained(vectors, labels, message):
     with pytest.raises(ValueError, match=message):
         evaluate(vectors, labels)
+
+
+@given(st.integers(0, 99), st.booleans(), st.integers(1, 12), st.integers(1, 200))
+def test_tiles_of_any_size_give_the_neighbours_of_a_full_sort(seed, separate, tile, at_once):
+    torch.manual_seed(seed)
+    queries = torch.randn(23, 5)
+    gallery = torch.randn(17, 5) if separate else queries
+    scores = F.normalize(queries) @ F.normalize(gallery).T
+    if not separate:
+        scores.fill_diagonal_(-2)
+    with mock.patch.multiple(neighbours, _TILE=tile, _NEIGHBOURS_AT_ONCE=at_once):
+        runs = list(neighbours.nearest(queries, gallery, 6, torch.device("cpu")))
+    assert [row for rows, _ in runs for row in rows] == list(range(23))
+    assert [ids for _, found in runs for ids in found.tolist()] == scores.topk(6).indices.tolist()
+
+
+def test_autocast_does_not_change_the_ranking():
+    vectors, labels = 5 + torch.randn(50, 8), torch.arange(50) % 5
+    with torch.autocast("cpu", torch.bfloat16):
+        inside = evaluate(vectors, labels)
+    assert inside["map@r"] == evaluate(vectors, labels)["map@r"]
