@@ -31,9 +31,10 @@ def _objective(
         return criterion(members.mean(0), target)
     if settings.objective == "mean_probabilities":
         return criterion(objectives.log_mean_probability(members), target)
-    counts = None
+    counts = total = None
     if settings.objective == "multiple_choice":
         counts = objectives.best_members(members, target, settings.top_k)
+        total = settings.top_k * len(target)
     if settings.bagging:
         if sample_ids is None:
             raise ValueError(
@@ -41,8 +42,8 @@ def _objective(
                 "with `ensemble-plugins train`"
             )
         drawn = objectives.bootstrap_counts(sample_ids, settings.members)
-        counts = drawn if counts is None else counts * drawn
-    loss = objectives.member_loss(criterion, members, target, counts)
+        counts, total = drawn if counts is None else counts * drawn, None
+    loss = objectives.member_loss(criterion, members, target, counts, total)
     if head.gate is not None:
         votes = at_least_float32(head.gate(outputs._hidden.detach())).softmax(1)
         teacher = (votes.T[..., None] * members).sum(0)

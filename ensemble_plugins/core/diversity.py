@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import combinations
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -83,18 +84,34 @@ class Adversaries(nn.Module):
         self.hidden = nn.ModuleList(nn.Linear(sizes[n], sizes[m]) for m, n in self.pairs)
         self.output = nn.ModuleList(nn.Linear(sizes[m], sizes[m]) for m, _ in self.pairs)
 
-    @staticmethod
-    def _apply_layer(layer: nn.Module, inputs: Tensor) -> Tensor:
-        assert isinstance(layer, nn.Linear)
-        bias = layer.bias / layer.bias.norm().clamp(min=1)
-        return F.linear(inputs, F.normalize(layer.weight).to(inputs), bias.to(inputs))
+    def _regressors(self, layers: nn.ModuleList, side: int, member: int) -> list[Any]:
+        """Return the layers of the pairs that have ``member`` on the given side, 0 or 1."""
+        pairs = zip(self.pairs, layers, strict=True)
+        return [layer for pair, layer in pairs if pair[side] == member]
 
     def forward(self, members: Sequence[Tensor]) -> Tensor:
         """Return the mean over pairs of -‖x_m ⊙ g(x_n)‖² / d_m, for ``(batch, d)`` members."""
         members = [reverse_gradient(at_least_float32(member)) for member in members]
-        total = 0 * members[0].sum()
-        with torch.autocast(members[0].device.type, enabled=False):
-            for (m, n), hidden, output in zip(self.pairs, self.hidden, self.output, strict=True):
-                guess = self._apply_layer(output, self._apply_layer(hidden, members[n]).relu())
-                total = total - (members[m] * guess).square().mean()
+        total, sizes = 0 * members[0].sum(), [member.shape[1] for member in members]
+        # The pairs that read one member share a product, as do those that predict one, so the
+        # number of operations grows with the members and not with their pairs.
+        with torch.autocast(total.device.type, enabled=False):
+            read = {}
+            for n in range(1, len(members)):
+                weight = torch.cat([layer.weight for layer in self._regressors(self.hidden, 1, n)])
+                read[n] = F.linear(members[n], F.normalize(weight).to(total)).split(sizes[:n], 1)
+            for m, member in enumerate(members[:-1]):
+                first, second = (
+                    self._regressors(part, 0, m) for part in (self.hidden, self.output)
+                )
+                hidden = torch.stack([read[n][m] for n in range(m + 1, len(members))])
+                hidden = (hidden + _biases(first).to(total)).relu()
+                weight = F.normalize(torch.stack([layer.weight for layer in second]), dim=2)
+                guesses = torch.baddbmm(_biases(second).to(total), hidden, weight.mT.to(total))
+                total = total - (member * guesses).square().sum() / member.numel()
         return total / max(1, len(self.pairs))
+
+
+def _biases(layers: Sequence[nn.Linear]) -> Tensor:
+    """Return the layers' biases, each of at most unit norm, ``(layers, 1, width)``."""
+    return F.normalize(torch.stack([layer.bias for layer in layers]), eps=1)[:, None]

@@ -17,16 +17,21 @@ def log_mean_probability(logits: Tensor) -> Tensor:
 
 
 def member_loss(
-    criterion: Criterion, logits: Tensor, targets: Tensor, counts: Tensor | None = None
+    criterion: Criterion,
+    logits: Tensor,
+    targets: Tensor,
+    counts: Tensor | None = None,
+    total: int | None = None,
 ) -> Tensor:
     """Apply a mean-reducing criterion to every member.
 
-    Member m sees sample i ``counts[m, i]`` times, and by default once.
+    Member m sees sample i ``counts[m, i]`` times, and by default once. Without ``total``, the
+    sum of the counts, a GPU must be waited for to learn it.
     """
     members, batch, _ = logits.shape
     rows = torch.arange(members * batch, device=logits.device)
     if counts is not None:
-        rows = rows.repeat_interleave(counts.flatten())
+        rows = rows.repeat_interleave(counts.flatten(), output_size=total)
         if len(rows) == 0:
             return 0 * logits.sum()
     return criterion(logits.flatten(0, 1)[rows], targets[rows % batch])

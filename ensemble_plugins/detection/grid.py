@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -24,11 +25,17 @@ class Step:
     classifiers: list[nn.Conv2d] = field(default_factory=list)
     criterion_calls: list[tuple[Any, ...]] = field(default_factory=list)
 
+    @property
+    def outputs(self) -> int:
+        """The classifier's outputs for each anchor."""
+        return self.criterion_calls[0][0].shape[1]
+
 
 class _Samples(NamedTuple):
-    """Pairs of a prior and a class. Priors count by level, image, row, column, then anchor."""
+    """Pairs of a prior and a class. The rows of every field are in order of level."""
 
-    priors: Tensor
+    priors: list[Tensor]
+    """Those of each level, counted by image, row, column, then anchor."""
     classes: Tensor
     targets: Tensor
     """0 for background; for an object 1, or the quality that the head's loss asks for."""
@@ -127,35 +134,42 @@ class GridLoss(nn.Module):
 
         Block scores for every prior and class would multiply the head's memory.
         """
-        candidates, objects, start = [], [], 0
-        calls: list[Any] = [
-            (s, *(t if isinstance(t, tuple) else (t, None)), w) for s, t, *w in step.criterion_calls
+        scores, labels, qualities, best = [], [], [], []
+        for level, targets, *weights in step.criterion_calls:
+            label, quality = targets if isinstance(targets, tuple) else (targets, None)
+            scores.append(level[:, :num_classes])
+            labels.append(label)
+            qualities.append(torch.ones_like(label) if quality is None else quality)
+            usable = label >= num_classes
+            if weights:  # the assigner ignores some priors
+                usable &= weights[0] > 0
+            best.append(scores[-1].amax(1).float().masked_fill(~usable, -torch.inf))
+        label, quality, background = map(torch.cat, (labels, qualities, best))
+        is_object = label < num_classes
+        # The loss waits for a GPU twice, to size its tensors: here, and for each level's count.
+        total, spare = torch.stack([is_object, background > -torch.inf]).sum(1).tolist()
+        wanted = min(spare, max(_MIN_NEGATIVES, self.negatives * total))
+        objects = is_object.nonzero_static(size=total)[:, 0]
+        priors = torch.cat([objects, background.topk(wanted).indices]).sort().values
+        sizes = [
+            features[:, 0].numel() * classifier.out_channels // step.outputs
+            for features, classifier in zip(step.layers[0], step.classifiers, strict=True)
         ]
-        total = sum(int((labels < num_classes).sum()) for _, labels, _, _ in calls)
-        wanted = max(_MIN_NEGATIVES, self.negatives * total)
-        for scores, labels, quality, weights in calls:
-            rows = (labels < num_classes).nonzero()[:, 0]
-            targets = torch.ones_like(rows).float() if quality is None else quality[rows].float()
-            objects.append((start + rows, labels[rows], targets))
-            best, classes = scores[:, :num_classes].float().max(1)
-            best[rows] = -torch.inf
-            if weights:  # priors that the assigner ignores
-                best[weights[0] <= 0] = -torch.inf
-            best, rows = best.topk(min(wanted, len(best)))
-            candidates.append((best, start + rows, classes[rows]))
-            start += len(scores)
-        best, priors, classes = map(torch.cat, zip(*candidates, strict=True))
-        hardest = best.argsort(descending=True)[:wanted]
-        hardest = hardest[best[hardest] > -torch.inf]
-        objects.append((priors[hardest], classes[hardest], torch.zeros_like(best[hardest])))
-        priors, classes, targets = map(torch.cat, zip(*objects, strict=True))
-        order = priors.argsort()
-        return _Samples(priors[order], classes[order], targets[order], order < total)
+        starts = [0, *accumulate(sizes)]
+        bounds = torch.stack([(priors < start).sum() for start in starts]).tolist()
+        parts = priors.tensor_split(bounds[1:-1])
+        by_level = [part - start for part, start in zip(parts, starts, strict=False)]
+        maps = scores if len(scores) > 1 else scores[0].split(sizes)
+        likeliest = [each[rows].argmax(1) for each, rows in zip(maps, by_level, strict=True)]
+        is_object = is_object[priors]
+        classes = torch.where(is_object, label[priors], torch.cat(likeliest))
+        return _Samples(by_level, classes, quality[priors].float() * is_object, is_object)
 
     def _windows(self, features: Tensor, positions: Tensor) -> Tensor:
         """Return the zero-padded window around each position, ``(samples, channels, k, k)``."""
-        batch, _, height, width = features.shape
-        image, row, column = torch.unravel_index(positions, (batch, height, width))
+        height, width = features.shape[2:]
+        image, row = positions // (height * width), positions // width % height
+        column = positions % width
         reach = torch.arange(self.size, device=features.device) - self.size // 2
         rows, columns = row[:, None, None] + reach[:, None], column[:, None, None] + reach
         inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
@@ -163,16 +177,15 @@ class GridLoss(nn.Module):
         cells = _take(features.permute(0, 2, 3, 1).flatten(0, 2), places)
         return (cells * inside[..., None]).permute(0, 3, 1, 2)
 
-    def _block_scores(self, step: Step, layer: int, samples: _Samples, outputs: int) -> Tensor:
-        """Return ``(samples, blocks)`` for one supervised layer. ``outputs`` is per anchor."""
-        scores, start = [], 0
-        auxiliary = layer - self.splits_classifier
-        for features, classifier in zip(step.layers[layer], step.classifiers, strict=True):
-            anchors = classifier.out_channels // outputs
-            end = start + features[:, 0].numel() * anchors
-            here = (samples.priors >= start) & (samples.priors < end)
-            priors = samples.priors[here] - start
-            rows = priors % anchors * outputs + samples.classes[here]
+    def _block_scores(self, step: Step, layer: int, samples: _Samples) -> Tensor:
+        """Return ``(samples, blocks)`` for one supervised layer."""
+        scores, auxiliary = [], layer - self.splits_classifier
+        by_level = samples.priors, samples.classes.split([len(part) for part in samples.priors])
+        for features, classifier, priors, classes in zip(
+            step.layers[layer], step.classifiers, *by_level, strict=True
+        ):
+            anchors = classifier.out_channels // step.outputs
+            rows = priors % anchors * step.outputs + classes
             template, bias = classifier.weight, classifier.bias
             if auxiliary >= 0:
                 template, bias = self.templates[auxiliary], self.biases[auxiliary]
@@ -182,7 +195,6 @@ class GridLoss(nn.Module):
                 _take(values, rows) for values in (template, bias, self.offsets[layer])
             )
             scores.append(block_scores(windows, template, bias, offsets, self.block_size))
-            start = end
         return torch.cat(scores)
 
     def _penalty(self, scores: Tensor, samples: _Samples, step: Step, criterion: Any) -> Tensor:
@@ -199,12 +211,11 @@ class GridLoss(nn.Module):
     def forward(self, step: Step, criterion: nn.Module, num_classes: int) -> dict[str, Tensor]:
         """Return the terms to add to the head's losses."""
         samples = self._choose(step, num_classes)
-        outputs = step.criterion_calls[0][0].shape[1]
         objects = reduce_mean(samples.is_object.sum().float())
         count = objects.clamp(min=1) * (1 + self.negatives)
         blocks, wholes = [], []
         for layer in range(len(step.layers)):
-            scores = self._block_scores(step, layer, samples, outputs)
+            scores = self._block_scores(step, layer, samples)
             blocks.append(self._penalty(scores, samples, step, criterion))
             if layer or not self.splits_classifier:  # the head's loss trains its own template
                 wholes.append(self._penalty(scores.sum(1, keepdim=True), samples, step, criterion))

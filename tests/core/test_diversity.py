@@ -68,3 +68,22 @@ def test_members_cover_every_channel(width, shares, overlap):
     assert {channel for part in parts for channel in range(part.start, part.stop)} == set(
         range(width)
     )
+
+
+@given(SIZES)
+def test_the_adversarial_loss_is_the_mean_over_each_pairs_own_regressor(sizes):
+    adversaries = diversity.Adversaries(sizes)
+    members = [torch.randn(5, size) for size in sizes]
+
+    def apply(layer, inputs):
+        rows = layer.weight / layer.weight.norm(dim=1, keepdim=True)
+        return inputs @ rows.T + layer.bias / max(1, layer.bias.norm())
+
+    terms = []
+    for index, (m, n) in enumerate(adversaries.pairs):
+        adversaries.output[index].bias.data *= 1 + index  # some beyond unit norm
+        hidden = apply(adversaries.hidden[index], members[n]).relu()
+        terms.append(
+            -(members[m] * apply(adversaries.output[index], hidden)).square().mean().item()
+        )
+    assert adversaries(members).item() == pytest.approx(sum(terms) / max(1, len(terms)), abs=1e-4)
