@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -103,6 +104,17 @@ def python():
         return done
 
     return run
+
+
+@pytest.fixture(scope="session")
+def snippets():
+    """Return the blocks of Python in a page of the manual."""
+
+    def read(page):
+        text = (Path(__file__).parents[1] / "docs" / page).read_text("utf-8")
+        return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+    return read
 
 
 @pytest.fixture(scope="session")

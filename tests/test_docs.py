@@ -1,26 +1,30 @@
-import re
-from pathlib import Path
-
 import pytest
 
 from ensemble_plugins.engine.config import load_config
 
-DOCS = Path(__file__).parents[1] / "docs"
+OPTIONAL = {"timm", "pytorch_metric_learning", "faiss", "mmengine", "mmcv", "mmdet", "optuna"}
 
 
-def snippet(page):
-    return re.search(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)[1]
+@pytest.mark.parametrize(
+    ("page", "trained", "extra"),
+    [
+        ("timm.md", "model", {"timm"}),
+        ("retrieval.md", "trunk", {"pytorch_metric_learning", "faiss"}),
+    ],
+)
+def test_the_first_snippet_trains_with_its_host_alone(python, snippets, page, trained, extra):
+    code = f"{snippets(page)[0]}print(next({trained}.parameters()).grad.any().item())"
+    assert python(code, without=OPTIONAL - extra).stdout.endswith("True\n")
 
 
-@pytest.mark.parametrize(("page", "trained"), [("timm.md", "model"), ("retrieval.md", "trunk")])
-def test_the_snippet_trains_its_model(page, trained):
+def test_the_snippet_with_several_depths_trains_its_backbone(snippets):
     names = {}
-    exec(snippet(page), names)
-    assert next(names[trained].parameters()).grad.any()
+    exec("".join(snippets("retrieval.md")[:2]), names)
+    assert next(names["trunk"].backbone.parameters()).grad.any()
 
 
-def test_the_mmdet_snippet_builds_a_grid_head(tmp_path):
-    (tmp_path / "config.py").write_text(snippet("mmdet.md"))
+def test_the_mmdet_snippet_builds_a_grid_head(snippets, tmp_path):
+    (tmp_path / "config.py").write_text(snippets("mmdet.md")[0])
     config = load_config(str(tmp_path / "config.py"))
     from mmdet.registry import MODELS
     from mmdet.utils import register_all_modules

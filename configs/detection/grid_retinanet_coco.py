@@ -52,4 +52,5 @@ test_dataloader = dict(
     ),
 )
 test_evaluator = dict(type="CocoFolderMetric")
+test_cfg = dict(type="OcclusionTestLoop", shares=[0.4])
 train_cfg = dict(max_epochs=12)

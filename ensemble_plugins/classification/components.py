@@ -15,7 +15,7 @@ from ensemble_plugins.classification.head import is_ensemble, member_outputs
 from ensemble_plugins.classification.registry import PREFIX
 from ensemble_plugins.classification.task import ensemble_losses
 from ensemble_plugins.core.checks import check_choice
-from ensemble_plugins.core.measures import calibration_bins, classifier_measures
+from ensemble_plugins.core.measures import agreement, calibration_bins, classifier_measures
 from ensemble_plugins.engine.data import SPLITS, LabelledImages, Normalise
 from ensemble_plugins.engine.networks import create_network
 from ensemble_plugins.io.labelled import Sample, class_names, hold_out, read_labelled
@@ -124,6 +124,7 @@ class EnsembleAccuracy(BaseMetric):
         self.details = {
             "classes": classes,
             "calibration": calibration_bins(logits, labels).tolist(),
+            "agreement": agreement(members).tolist(),
             "wins": wins.view(len(members), -1).tolist(),
         }
         return classifier_measures(logits, members, labels)

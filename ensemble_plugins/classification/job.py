@@ -105,4 +105,11 @@ def pictures(details: dict[str, Any]) -> dict[str, Figure]:
     axes.set_xticks(range(len(names)), names, rotation=90)
     axes.set_yticks(range(len(wins)))
     winners.colorbar(shares, label="share of the class's images")
-    return {"Calibration": calibration, "Which member is surest of the right class": winners}
+    figures = {"Calibration": calibration, "Which member is surest of the right class": winners}
+
+    if pairs := details["ensemble"].get("agreement"):  # not in every finished run that is reused
+        figure, axes = new_plot("member", "member")
+        figure.colorbar(axes.imshow(pairs, vmax=1), label="share of images given the same class")
+        axes.locator_params(integer=True)
+        figures["Member agreement"] = figure
+    return figures

@@ -27,6 +27,16 @@ def calibration_bins(logits: Tensor, labels: Tensor, bins: int = 15) -> Tensor:
     return torch.cat([sums[:1] / len(labels), sums[1:] / sums[0]])
 
 
+def agreement(members: Tensor) -> Tensor:
+    """Return how often each two members pick the same class, from their logits.
+
+    >>> agreement(torch.tensor([[[1.0, 0.0], [1.0, 0.0]], [[1.0, 0.0], [0.0, 1.0]]])).tolist()
+    [[1.0, 0.5], [0.5, 1.0]]
+    """
+    votes = members.argmax(2)
+    return (votes[:, None] == votes).double().mean(2)
+
+
 def classifier_measures(logits: Tensor, members: Tensor, labels: Tensor) -> dict[str, float]:
     """Score ``(samples, classes)`` logits and ``(members, samples, classes)`` member logits."""
     share, confidence, accuracy = calibration_bins(logits, labels)
@@ -38,13 +48,12 @@ def classifier_measures(logits: Tensor, members: Tensor, labels: Tensor) -> dict
     count = len(members)
     if count == 1:
         return {name: value.item() for name, value in measures.items()}
-    votes = members.argmax(2)
-    right = (votes == labels).double()
+    right = (members.argmax(2) == labels).double()
     measures |= {
         "ensemble_accuracy": (members.mean(0).argmax(1) == labels).double().mean(),
         "member_accuracy": right.mean(),
         "oracle_accuracy": right.amax(0).mean(),
-        "disagreement": (votes[:, None] != votes).double().mean() * count / (count - 1),
+        "disagreement": (1 - agreement(members)).mean() * count / (count - 1),
     }
     correlation = mean_correlation(members.softmax(2).flatten(1))
     return {name: value.item() for name, value in measures.items()} | {"correlation": correlation}

@@ -44,6 +44,9 @@ class SplitDataset(BaseDetDataset):
         self.split = split
         super().__init__(data_root=data_root, pipeline=with_our_loader(pipeline or []), **kwargs)
 
+    def image_paths(self) -> list[Path]:
+        return [Path(self.get_data_info(index)["img_path"]) for index in range(len(self))]
+
 
 def cut_split(images: list[T], split: str) -> list[T]:
     """Return every tenth image for ``"val"``, the others for ``"train"``, and otherwise all."""

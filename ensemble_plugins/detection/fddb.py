@@ -53,7 +53,5 @@ class FDDBMetric(BaseMetric):
     def compute_metrics(self, results: list[tuple[np.ndarray, int]]) -> dict[str, float]:
         matches, faces = zip(*results, strict=True)
         roc = ROC.from_matches(matches, sum(faces))
-        per_image = roc.false_positives / roc.images
-        shown = per_image <= 1
-        self.details = {"fppi": per_image[shown].tolist(), "tpr": roc.discrete[shown].tolist()}
+        self.details = roc.curve()
         return roc.summary()

@@ -22,6 +22,7 @@ from ensemble_plugins.detection.widerface import WIDERFaceTextDataset
 from ensemble_plugins.io.cofw import COFWFace, read_cofw
 from ensemble_plugins.io.progress import track
 from ensemble_plugins.io.widerface import OCCLUSION_LEVELS
+from ensemble_plugins.scoring.fddb import ROC
 
 _WIDERFACE_MIN_SIZE = 32
 _COFW_HEAVY = 0.3
@@ -153,7 +154,9 @@ class OcclusionTestLoop(TestLoop):
         recalls = recall_by_level(self.cofw, found, threshold)
         return {f"cofw/{level}": recall for level, recall in recalls.items()}
 
-    def _under_occluders(self, found: list[Found], threshold: float) -> dict[str, float]:
+    def _under_occluders(
+        self, found: list[Found], threshold: float, clean: ROC
+    ) -> dict[str, float]:
         report, curve = {}, []
         for share in (0, *self.shares):
             name = f"covered{100 * share:g}"
@@ -165,7 +168,7 @@ class OcclusionTestLoop(TestLoop):
             report[f"{name}_fppi"] = float(roc.false_positives[-1] / roc.images)
             curve.append((share, report[name]))
         first = self.evaluator.metrics[0]  # whose details the comparison's report draws
-        first.details = {**getattr(first, "details", {}), "covered": curve}
+        first.details = {**clean.curve(), **getattr(first, "details", {}), "covered": curve}
         return report
 
     def run(self) -> dict[str, Any]:
@@ -173,11 +176,12 @@ class OcclusionTestLoop(TestLoop):
         metrics = super().run()
         by_path = _from_all_ranks(self.recorder.results)
         found = [by_path[record["img_path"]] for record in self.records]
-        threshold = roc_of(self.records, found).threshold(self.fppi)
+        roc = roc_of(self.records, found)
+        threshold = roc.threshold(self.fppi)
         # With no score low enough to keep, the threshold is infinite, which JSON cannot hold.
         report = {"threshold": threshold if np.isfinite(threshold) else None}
         report |= recall_by_level(self.records, found, threshold)
-        report |= self._under_occluders(found, threshold)
+        report |= self._under_occluders(found, threshold, roc)
         if self.widerface:
             report |= self._on_widerface(threshold)
         if self.cofw:

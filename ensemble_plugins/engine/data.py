@@ -70,6 +70,9 @@ class LabelledImages(Dataset):
     def __len__(self) -> int:
         return len(self.samples)
 
+    def image_paths(self) -> list[Path]:
+        return [sample.path for sample in self.samples]
+
     def inputs(self, index: int) -> Tensor:
         if self.cache is not None and index in self.cache:
             return self.cache[index]

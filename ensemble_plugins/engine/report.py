@@ -73,11 +73,11 @@ def _loss_curves(runs: dict[str, Path]) -> Figure:
     return figure
 
 
-def _png(figure: Figure) -> str:
+def _png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):  # glyphs that the font lacks
         figure.savefig(buffer, format="png", dpi=130)
-    return base64.b64encode(buffer.getvalue()).decode()
+    return buffer.getvalue()
 
 
 def write_report(job: Job, comparison: dict[str, Any], work_dir: Path) -> None:
@@ -87,12 +87,14 @@ def write_report(job: Job, comparison: dict[str, Any], work_dir: Path) -> None:
         figures = {"Training": _loss_curves(runs)}
         figures |= job.pictures(details) if all(details.values()) else {}
         pictures = {title: _png(figure) for title, figure in figures.items()}
+    for path in sorted((runs["ensemble"] / workdir.PICTURES).glob("*.png")):
+        pictures[f"{path.stem.replace('_', ' ').capitalize()}, ensemble"] = path.read_bytes()
     pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     page = pages.get_template("report.html").render(
         title=work_dir.resolve().name,
         comparison=comparison,
         rows=table_rows(comparison),
         tuning=tuning_lines(comparison),
-        pictures=pictures,
+        pictures={title: base64.b64encode(png).decode() for title, png in pictures.items()},
     )
     write_text(work_dir / "report.html", page)

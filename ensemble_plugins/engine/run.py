@@ -18,6 +18,8 @@ from ensemble_plugins.engine.job import Job
 from ensemble_plugins.engine.machine import place_runner, set_precision
 from ensemble_plugins.engine.runner import FINAL, LAST, build_runner
 from ensemble_plugins.io.atomic import staged, write_json
+from ensemble_plugins.io.images import check_image
+from ensemble_plugins.io.progress import track
 
 
 def attach_data(job: Job, config: Config, data: Path | None, work_dir: Path) -> None:
@@ -47,6 +49,13 @@ def _config_errors() -> Iterator[None]:
         raise ValueError(
             f"cannot build the config: {reason}. Check it and --cfg-options"
         ) from error
+
+
+def _check_test_images(dataset: Any) -> None:
+    """Find a damaged test image before the training that it would waste. Our data sets alone."""
+    paths = dataset.image_paths() if hasattr(dataset, "image_paths") else []
+    for path in track(paths, "check test images", len(paths)) if is_main_process() else paths:
+        check_image(path)
 
 
 def _test(job: Job, runner: Runner, trained: Checkpoint, work_dir: Path) -> dict[str, Any]:
@@ -109,6 +118,7 @@ def train(
         runner = build_runner(config, title or work_dir.name)
         runner.train_loop, runner.test_loop  # noqa: B018 - built now, so bad data fails early
         runner.optim_wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
+    _check_test_images(runner.test_dataloader.dataset)
     if is_main_process():
         if overwrite:  # only now, so that a mistyped option costs no results
             workdir.clear(work_dir, keep=Path(runner.log_dir))

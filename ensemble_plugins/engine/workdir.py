@@ -12,6 +12,8 @@ from ensemble_plugins.engine.runner import FINAL, LAST
 from ensemble_plugins.io.images import list_images
 
 METRICS, DETAILS, SETTINGS = "metrics.json", "details.json", "settings.json"
+PICTURES = "pictures"
+"""A folder of PNG files that a hook drew, which a comparison's report shows."""
 
 
 def read_json(path: Path) -> Any:

@@ -52,6 +52,13 @@ def read_image(path: Path) -> Image.Image:
         return image.convert("RGB")
 
 
+def check_image(path: Path) -> None:
+    """Raise what ``read_image`` would for a damaged file, in a fraction of the time for a JPEG."""
+    with _opened(path) as image:
+        image.draft(None, (1, 1))
+        image.load()
+
+
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 

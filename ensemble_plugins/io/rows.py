@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 MAX_TEXT_BYTES = 1 << 30
+MAX_ROWS = 20_000_000
 
 
 def read_text(path: Path) -> str:
@@ -15,9 +16,12 @@ def read_text(path: Path) -> str:
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise ValueError(f"{path} is larger than the limit of {MAX_TEXT_BYTES:,} bytes: split it")
     try:
-        return path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error.reason}): save it as UTF-8") from None
+    if text.count("\n") > MAX_ROWS:
+        raise ValueError(f"{path} has more than the limit of {MAX_ROWS:,} rows: split it")
+    return text
 
 
 @dataclass(frozen=True, slots=True)

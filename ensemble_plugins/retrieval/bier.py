@@ -2,8 +2,9 @@
 
 from typing import Any
 
+import torch
 from pytorch_metric_learning.losses import BaseMetricLossFunction, MultiSimilarityLoss
-from torch import nn
+from torch import Tensor, nn
 
 from ensemble_plugins.core.checks import check_choice, check_weight
 from ensemble_plugins.retrieval.base import reduced
@@ -41,6 +42,7 @@ class BIERLoss(BoostedLoss):
         self.diversity_weight = default if diversity_weight is None else diversity_weight
         check_weight("diversity_weight", self.diversity_weight)
         self.diversity = None if diversity == "none" else DIVERSITY_LOSSES[diversity](embedder)
+        self._latest: Tensor | None = None
 
     def compute_loss(self, *arguments: Any) -> dict[str, Any]:  # type: ignore[override]
         losses = super().compute_loss(*arguments)
@@ -48,4 +50,11 @@ class BIERLoss(BoostedLoss):
             value = self.diversity.compute_loss(*arguments)["loss"]["losses"]
             # The members' losses are summed, so the balance holds for any number of them.
             losses["diversity"] = reduced(len(self.sizes) * self.diversity_weight * value)
+            self._latest = value.detach()
         return losses
+
+    def _terms(self, total: Tensor) -> dict[str, Tensor]:
+        """Split the last call's result into the members' loss and the unweighted diversity loss."""
+        value = torch.zeros_like(total) if self._latest is None else self._latest
+        members = total.detach() - len(self.sizes) * self.diversity_weight * value
+        return {"members": members, "diversity": value}

@@ -109,7 +109,9 @@ class TimmEmbedder(BaseModel):
         # Joined before the embedder, whose inputs the diversity loss reads.
         vectors = self.embedder(joined_batch(features))
         with torch.autocast(vectors.device.type, enabled=False):
-            return {"loss": self.criterion(vectors, joined_batch(data_samples["label"]))}
+            loss = self.criterion(vectors, joined_batch(data_samples["label"]))
+        terms = self.criterion._terms(loss) if isinstance(self.criterion, BIERLoss) else {}
+        return {"loss": loss, **terms}
 
     def _can_cache(self, prefix: FrozenPrefix, count: int) -> bool:
         """Return whether ``count`` outputs fit, and all that follows depends on them alone."""
@@ -132,7 +134,7 @@ class TimmEmbedder(BaseModel):
     @torch.no_grad()
     def look_at(self, dataset: LabelledImages) -> Tensor:
         """Return features of the training images, and cache the frozen prefix's if asked to."""
-        paths, prefix = [sample.path for sample in dataset.samples], self.prefix
+        paths, prefix = dataset.image_paths(), self.prefix
         stride = -(-len(paths) // _IMAGES_FOR_INITIALISATION)
 
         def batches(chosen: list[Path]) -> Iterator[Tensor]:

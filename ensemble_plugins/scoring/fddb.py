@@ -92,6 +92,12 @@ class ROC:
         """Return the lowest score to keep for at most ``per_image`` false positives an image."""
         return float(self.scores[self.false_positives <= per_image * self.images].min())
 
+    def curve(self) -> dict[str, list[float]]:
+        """Return the points to plot, up to one false positive an image."""
+        per_image = self.false_positives / self.images
+        shown = per_image <= 1
+        return {"fppi": per_image[shown].tolist(), "tpr": self.discrete[shown].tolist()}
+
     def summary(self) -> dict[str, float]:
         budgets = {"0.1fppi": self.images / 10, **{str(n): n for n in FALSE_POSITIVE_COUNTS}}
         return {

@@ -71,6 +71,15 @@ def test_a_corrupt_image_is_named(cli, tmp_path, write_classes):
     assert "class1/2.png" in cli.error("train", "classification/demo", "--data", root, *ONE_EPOCH)
 
 
+def test_a_truncated_test_image_is_found_before_training(cli, tmp_path, write_classes):
+    write_classes(tmp_path / "data/train")
+    path = write_classes(tmp_path / "data/test") / "class1/cut.jpg"
+    Image.effect_noise((200, 200), 50).save(path)
+    path.write_bytes(path.read_bytes()[:-300])
+    assert "cut.jpg" in cli.error("train", "classification/demo", "--data", "data", *ONE_EPOCH)
+    assert not list(tmp_path.rglob("*.pth"))
+
+
 def test_a_test_folder_that_lacks_a_class_keeps_the_numbering(cli, model, tmp_path):
     shutil.copytree(model.parent / "data/train", "data/train")
     shutil.copytree(model.parent / "data/test/6", "data/test/6")

@@ -134,6 +134,31 @@ def test_compare_writes_its_files_and_reuses_finished_runs(cli):
     assert comparison["verdict"] in Path("run/report.html").read_text()
 
 
+@pytest.mark.parametrize(
+    ("job", "terms"),
+    [
+        ("classification", {"members", "diversity"}),
+        ("retrieval", {"members", "diversity"}),
+        ("detection", {"loss_cls", "loss_grid"}),
+    ],
+)
+def test_the_ensembles_terms_reach_the_visualisation_back_ends(demo_run, job, terms):
+    (log,) = demo_run(job).glob("*/vis_data/scalars.json")
+    first = json.loads(log.read_text().splitlines()[0])
+    assert all(first[term] > 0 for term in terms)
+
+
+def test_the_report_shows_the_pictures_that_a_run_drew(cli):
+    arguments = "compare", *TRAIN[1:], "--seeds", 1
+    cli(*arguments)
+    Path("run/ensemble/seed0/pictures").mkdir()
+    Path("run/ensemble/seed0/pictures/heat_maps.png").write_bytes(b"drawn")
+    cli(*arguments)
+    page = Path("run/report.html").read_text()
+    assert 'alt="Heat maps, ensemble" src="data:image/png;base64,ZHJhd24="' in page
+    assert 'alt="Member agreement"' in page
+
+
 def test_the_interval_is_scipys_and_decides_the_verdict():
     ours, theirs = [0.8, 0.7, 0.75], [0.7, 0.72, 0.7]
     gain = paired_gain(ours, theirs)

@@ -52,3 +52,8 @@ def test_the_held_out_images_do_not_depend_on_order_and_no_class_is_emptied():
     assert Counter(s.label for s in held) == {"two": 1, "many": 3}
     assert sorted(kept + held) == sorted(samples)
     assert set(hold_out(samples[::-1], 0.1)[1]) == set(held)
+
+
+def test_too_many_rows_are_refused_before_any_is_parsed(read_csv):
+    with pytest.raises(ValueError, match="20,000,000 rows"):
+        read_csv("path,label" + "\n" * 20_000_001)

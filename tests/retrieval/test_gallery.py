@@ -8,15 +8,6 @@ from PIL import Image
 
 from ensemble_plugins.retrieval import BIEREmbedder, evaluate, gallery
 
-RUN_EXPORT = """
-import json, numpy, PIL.Image, timm.data, torch
-transform = timm.data.create_transform(**json.load(open("export/config.json")))
-stored = numpy.load("vectors.npz")
-images = [transform(PIL.Image.open("photos/" + name).convert("RGB")) for name in stored["paths"]]
-vectors = torch.export.load("export/model.pt2").module()(torch.stack(images))
-print(abs(vectors.detach().numpy() - stored["vectors"]).max())
-"""
-
 
 @pytest.fixture
 def model(demo_run):
@@ -39,11 +30,17 @@ def test_embed_gives_the_vectors_that_were_tested(cli, model):
     assert "already exists" in cli.error("embed", model, "digits", "vectors.npz")
 
 
-def test_the_export_runs_without_this_package(cli, python, model, photos):
-    cli("export", model, "export", "--onnx")
-    cli("embed", model, photos, "vectors.npz")
-    done = python(RUN_EXPORT, without=["ensemble_plugins", "pytorch_metric_learning"])
-    assert float(done.stdout) < 1e-4
+def test_the_manuals_search_runs_without_this_package(cli, python, snippets, model, photos):
+    cli("export", model, "exported", "--onnx")
+    cli("index", model, photos, "index")
+    Image.open(photos / "class1/0.png").save("query.jpg")
+    (ours,) = cli.lines("search", "index", "query.jpg")
+    absent = ["ensemble_plugins", "pytorch_metric_learning"]
+    theirs = json.loads(python(snippets("retrieval.md")[2], without=absent).stdout)
+    expected = {hit["path"]: hit["score"] for hit in ours["neighbours"]}
+    assert {str(photos / name): s for name, s in theirs.items()} == pytest.approx(
+        expected, abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("in_features", [8, (3, 5)])

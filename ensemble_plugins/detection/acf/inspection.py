@@ -18,6 +18,7 @@ from ensemble_plugins.detection.acf import pictures, shapes
 from ensemble_plugins.detection.acf.channels import CHANNELS, FACE, WINDOW, ChannelSampler
 from ensemble_plugins.detection.acf.detector import ACFDetector
 from ensemble_plugins.detection.acf.loss import cell_scores
+from ensemble_plugins.engine.workdir import PICTURES
 from ensemble_plugins.io.atomic import staged
 
 _MOST_FACES = 1000
@@ -117,5 +118,5 @@ class ACFInspectionHook(Hook):
             "heat_maps": pictures.heat_maps(examples, detector.bbox_head.side),
         }
         for name, figure in figures.items():
-            with staged(Path(runner.work_dir, "pictures", f"{name}.png")) as scratch:
+            with staged(Path(runner.work_dir, PICTURES, f"{name}.png")) as scratch:
                 figure.savefig(scratch, dpi=110)
