@@ -5,6 +5,7 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, redirect_stdout
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,6 +44,11 @@ def _prepare(args: Namespace, suffix: str = "") -> tuple["Job", Any, Path, str]:
     return job, config, work_dir, device
 
 
+def _hosts_aside() -> AbstractContextManager[Any]:
+    """Keep standard output for the result. pycocotools, for one, prints as it works."""
+    return redirect_stdout(sys.stderr)
+
+
 def _is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
@@ -73,7 +79,9 @@ def train(args: Namespace) -> None:
     if args.seed is not None:
         config.randomness.seed = args.seed
     options = {"resume": args.resume, "overwrite": args.overwrite, "amp": args.amp}
-    _print_result(run.train(job, config, work_dir, device=device, **options), work_dir)
+    with _hosts_aside():
+        metrics = run.train(job, config, work_dir, device=device, **options)
+    _print_result(metrics, work_dir)
 
 
 def test(args: Namespace) -> None:
@@ -82,7 +90,10 @@ def test(args: Namespace) -> None:
     from ensemble_plugins.engine.checkpoint import Checkpoint
 
     trained = Checkpoint.read(args.checkpoint)
-    metrics = run.run_test(job, config, trained, work_dir, device=device, overwrite=args.overwrite)
+    with _hosts_aside():
+        metrics = run.run_test(
+            job, config, trained, work_dir, device=device, overwrite=args.overwrite
+        )
     _print_result(metrics, work_dir)
 
 
@@ -92,7 +103,8 @@ def compare(args: Namespace) -> None:
     from ensemble_plugins.engine.report import table_rows, tuning_lines
 
     options = {"seeds": args.seeds, "split": args.split, "overwrite": args.overwrite}
-    comparison = compare(job, config, work_dir, device=device, tune=args.tune, **options)
+    with _hosts_aside():
+        comparison = compare(job, config, work_dir, device=device, tune=args.tune, **options)
     if _is_first_rank():
         rows = table_rows(comparison)
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -52,6 +52,14 @@ def load_config(name: str, options: Sequence[str] = ()) -> Config:
             config.merge_from_dict({key: DictAction._parse_iterable(value)})
         except (AssertionError, KeyError, TypeError) as error:
             raise ValueError(f"cannot apply the option {option!r}: {error}") from error
+    # A config that inherits from one of mmdet's keeps its `data_root`, though no data set uses it.
+    roots = data_roots(config)
+    overruled = any(option.startswith("data_root=") for option in options)
+    if roots and all(root and Path(root).exists() for root in roots) and not overruled:
+        if len(roots) > 1:
+            config.pop("data_root", None)
+        elif config.get("data_root"):
+            config.data_root = roots.pop()
     return config
 
 
@@ -105,6 +113,12 @@ def nested_dicts(node: Any) -> Iterator[dict[str, Any]]:
     if isinstance(node, list | tuple):
         for item in node:
             yield from nested_dicts(item)
+
+
+def data_roots(config: Config) -> set[Any]:
+    """Return the ``data_root`` of every data set that has the key."""
+    loaders = [config.get(f"{stage}_dataloader") for stage in ("train", "val", "test")]
+    return {node["data_root"] for node in nested_dicts(loaders) if "data_root" in node}
 
 
 def set_data_root(config: Config, data: Path) -> None:

@@ -60,7 +60,7 @@ def tuning_lines(comparison: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _loss_curves(runs: dict[str, Path]) -> Figure:
+def _loss_curves(runs: dict[str, Path]) -> dict[str, Figure]:
     figure, axes = new_plot("step", "training loss (each arm's own objective)")
     for name, run in runs.items():
         losses: dict[int, float] = {}
@@ -68,9 +68,12 @@ def _loss_curves(runs: dict[str, Path]) -> Figure:
             # A killed run can leave half a line at the end.
             lines = log.read_text().split("\n")[:-1] if log.exists() else []
             losses |= {row["step"]: row["loss"] for row in map(json.loads, lines) if "loss" in row}
-        axes.plot(list(losses), list(losses.values()), label=name)
+        if losses:  # a config may log to other back ends alone
+            axes.plot(list(losses), list(losses.values()), label=name)
+    if not axes.lines:
+        return {}
     axes.legend()
-    return figure
+    return {"Training": figure}
 
 
 def _png(figure: Figure) -> bytes:
@@ -84,7 +87,7 @@ def write_report(job: Job, comparison: dict[str, Any], work_dir: Path) -> None:
     runs = {name: work_dir / arm["runs"][0] for name, arm in _arms(comparison).items()}
     details = {name: workdir.read_json(run / workdir.DETAILS) for name, run in runs.items()}
     with matplotlib.rc_context({"text.parse_math": False}):  # class names stay text
-        figures = {"Training": _loss_curves(runs)}
+        figures = _loss_curves(runs)
         figures |= job.pictures(details) if all(details.values()) else {}
         pictures = {title: _png(figure) for title, figure in figures.items()}
     for path in sorted((runs["ensemble"] / workdir.PICTURES).glob("*.png")):

@@ -7,6 +7,8 @@ from scipy import stats
 
 from ensemble_plugins.engine.checkpoint import Checkpoint, parse_config
 from ensemble_plugins.engine.compare import paired_gain, verdict
+from ensemble_plugins.engine.config import data_roots, load_config
+from ensemble_plugins.engine.run import attach_data
 from ensemble_plugins.engine.runner import ResumableHook
 
 JOBS = ["classification", "retrieval", "detection"]
@@ -157,6 +159,41 @@ def test_the_report_shows_the_pictures_that_a_run_drew(cli):
     page = Path("run/report.html").read_text()
     assert 'alt="Heat maps, ensemble" src="data:image/png;base64,ZHJhd24="' in page
     assert 'alt="Member agreement"' in page
+
+
+def test_a_run_is_not_reused_once_a_label_is_corrected(cli, tmp_path, write_classes):
+    images = sorted(write_classes(tmp_path / "data").rglob("*.png"))
+    labels = tmp_path / "data/labels.csv"
+    labels.write_text("path,label\n" + "".join(f"{path},{path.parent.name}\n" for path in images))
+    cli(*TRAIN, "--data", labels)
+    cli(*TRAIN, "--data", labels, "--resume")
+    labels.write_text(labels.read_text().replace(",class0", ",class1", 1))
+    assert "annotations_digest" in cli.error(*TRAIN, "--data", labels, "--resume")
+
+    settings = json.loads(Path("run/settings.json").read_text())
+    del settings["annotations_digest"]
+    Path("run/settings.json").write_text(json.dumps(settings))
+    cli(*TRAIN, "--data", labels, "--resume")
+
+
+@pytest.mark.parametrize("test_root", ["mine", "other"])
+def test_data_sets_keep_their_own_roots_over_an_inherited_one(cli, test_root):
+    for name in ("inherited", "mine", "other"):
+        Path(name).mkdir()
+    Path("config.py").write_text(
+        'job = "detection"\ndata_root = "inherited"\n'
+        'train_dataloader = dict(dataset=dict(data_root="mine"))\n'
+        f'test_dataloader = dict(dataset=dict(data_root="{test_root}"))\n'
+    )
+    for options, expected in ([], {"mine", test_root}), (["data_root=other"], {"other"}):
+        config = load_config("config.py", options)
+        attach_data(None, config, None, Path("run"))
+        assert {Path(root).name for root in data_roots(config)} == expected
+
+
+def test_what_a_host_prints_stays_out_of_the_result(cli, monkeypatch):
+    monkeypatch.setattr("mmengine.hooks.Hook.before_test", lambda *_: print("index created!"))
+    assert "accuracy" in cli.json(*TRAIN)
 
 
 def test_the_interval_is_scipys_and_decides_the_verdict():
