@@ -8,7 +8,7 @@ model = dict(
         base_channels=8, stem_channels=8, frozen_stages=-1, norm_eval=False, init_cfg=None
     ),
     neck=dict(in_channels=[16, 32], out_channels=32),
-    bbox_head=dict(in_channels=32, feat_channels=32, stacked_convs=1),
+    bbox_head=dict(in_channels=32, feat_channels=32, stacked_convs=1, grid=dict(_delete_=True)),
 )
 train_dataloader = dict(
     dataset=dict(

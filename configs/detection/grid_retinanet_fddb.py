@@ -3,6 +3,8 @@
 _base_ = "../_base_/retinanet.py"
 metric = "tpr@0.1fppi"
 
+model = dict(bbox_head=dict(grid=dict(weight=1.0, block_size=1)))
+
 train_dataloader = dict(
     batch_size=8,
     sampler=dict(type="DefaultSampler", shuffle=True),

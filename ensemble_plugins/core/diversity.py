@@ -37,11 +37,6 @@ def activation_loss(members: Sequence[Tensor], *, per_dimension: bool = True) ->
     )
 
 
-def row_norm_penalty(weight: Tensor) -> Tensor:
-    """Return Σ_rows (‖w‖² - 1)², which stops a diversity loss from just shrinking ``weight``."""
-    return (weight.square().sum(1) - 1).square().sum()
-
-
 def disagreement_loss(logits: Tensor) -> Tensor:
     """Return DivLoss, minus the mean cross-entropy between members: ``(members, batch, classes)``.
 

@@ -1,7 +1,6 @@
 """COCO-format data whose files, classes and splits are found in its folder."""
 
 import contextlib
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -61,5 +60,5 @@ class CocoFolderMetric(CocoMetric):
     """``CocoMetric`` that prints nothing among the results, and scores no detections as 0."""
 
     def compute_metrics(self, results: list[Any]) -> dict[str, float]:
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(None):
             return super().compute_metrics(results) or {"bbox_mAP": 0.0}

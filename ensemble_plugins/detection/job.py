@@ -15,11 +15,10 @@ from ensemble_plugins.detection.acf import export as acf
 from ensemble_plugins.detection.dataset import with_our_loader
 from ensemble_plugins.detection.demo import write_demo_data
 from ensemble_plugins.detection.sizes import fill_sizes
-from ensemble_plugins.engine.checkpoint import FORMAT_VERSION, Checkpoint
+from ensemble_plugins.engine.checkpoint import Checkpoint
 from ensemble_plugins.engine.export import largest_difference
 from ensemble_plugins.engine.report import new_plot
 from ensemble_plugins.io.progress import track
-from ensemble_plugins.io.weights import write_weights
 
 __all__ = ["METRIC", "configure", "deployed", "export", "pictures", "predict", "write_demo_data"]
 
@@ -31,6 +30,11 @@ def configure(config: Config, trained: Checkpoint | None) -> None:
     config.setdefault("custom_imports", {"imports": ["ensemble_plugins.detection"]})
     config.setdefault("visualizer", stock.VISUALIZER)  # DetInferencer fails without one
     fill_sizes(config, trained)
+    # A test does not use the grid's settings, but they shape weights that must load.
+    head = config.model.get("bbox_head") or {}
+    stored = trained.config.get("model", {}).get("bbox_head", {}) if trained else {}
+    if "grid" in head and "grid" in stored:
+        head["grid"] = stored["grid"]
 
 
 def deployed(checkpoint: Checkpoint) -> tuple[nn.Module, Tensor]:
@@ -46,18 +50,12 @@ def deployed(checkpoint: Checkpoint) -> tuple[nn.Module, Tensor]:
 def export(checkpoint: Checkpoint, folder: Path) -> float:
     if acf.is_face_detector(checkpoint):
         return acf.export(checkpoint, folder)
-    text = stock.config_text(stock.with_own_backbone(stock.stock_config(checkpoint), folder))
-    (folder / "config.py").write_text(text, encoding="utf-8")
-    meta = {
-        "cfg": text,
-        "dataset_meta": {"classes": checkpoint.classes},
-        "format_version": FORMAT_VERSION,
-    }
-    write_weights(
-        folder / "model.pth", {"meta": meta, "state_dict": stock.stock_weights(checkpoint)}
+    config = stock.with_own_backbone(stock.stock_config(checkpoint), folder)
+    written = stock.write_export(
+        folder, config, checkpoint.classes, stock.stock_weights(checkpoint)
     )
     exported: Any
-    exported, images = deployed(Checkpoint.read(folder / "model.pth"))
+    exported, images = deployed(written)
     trained = stock.trained_detector(checkpoint)
     features = [detector.extract_feat(images[:1]) for detector in (trained, exported)]
     if hasattr(trained, "bbox_head"):

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from ensemble_plugins.detection import backbone
 from ensemble_plugins.detection.heads import STOCK_HEADS
-from ensemble_plugins.engine.checkpoint import Checkpoint
+from ensemble_plugins.engine.checkpoint import FORMAT_VERSION, Checkpoint
 from ensemble_plugins.engine.config import nested_dicts
+from ensemble_plugins.io.weights import write_weights
 
 VISUALIZER = {
     "type": "DetLocalVisualizer",
@@ -88,8 +89,15 @@ def with_own_backbone(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     return {"custom_imports": {"imports": ["timm_backbone"]}, **config}
 
 
-def config_text(config: dict[str, Any]) -> str:
-    return "".join(f"{key} = {pformat(value, sort_dicts=False)}\n" for key, value in config.items())
+def write_export(
+    folder: Path, config: dict[str, Any], classes: list[str], weights: dict[str, Tensor]
+) -> Checkpoint:
+    """Write ``config.py`` and ``model.pth``, and read the latter back."""
+    text = "".join(f"{key} = {pformat(value, sort_dicts=False)}\n" for key, value in config.items())
+    (folder / "config.py").write_text(text, encoding="utf-8")
+    meta = {"cfg": text, "dataset_meta": {"classes": classes}, "format_version": FORMAT_VERSION}
+    write_weights(folder / "model.pth", {"meta": meta, "state_dict": weights})
+    return Checkpoint.read(folder / "model.pth")
 
 
 def stock_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:

@@ -43,6 +43,13 @@ def test_the_demo_learns_and_test_repeats_its_score(cli, model):
     assert trained["tpr@100"] > 0.3
 
 
+def test_a_checkpoint_is_tested_whatever_block_size_the_config_now_has(cli, model):
+    options = "--cfg-options", "model.bbox_head.grid.block_size=1", "test_cfg.shares=[]"
+    scores = cli.json("test", "detection/demo", model, "--data", model.parent / "data", *options)
+    trained = json.loads((model.parent / "metrics.json").read_text())
+    assert scores["tpr@0.1fppi"] == trained["tpr@0.1fppi"]
+
+
 def test_the_export_loads_in_stock_mmdet(cli, python, model, image):
     cli("export", model, "export", "--onnx")
     images = torch.randn(1, 3, 96, 96)

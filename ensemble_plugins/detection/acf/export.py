@@ -7,9 +7,8 @@ from torch import Tensor, nn
 
 from ensemble_plugins.detection import stock
 from ensemble_plugins.detection.acf.channels import CHANNELS
-from ensemble_plugins.engine.checkpoint import FORMAT_VERSION, Checkpoint
+from ensemble_plugins.engine.checkpoint import Checkpoint
 from ensemble_plugins.engine.export import largest_difference
-from ensemble_plugins.io.weights import write_weights
 
 
 def is_face_detector(checkpoint: Checkpoint) -> bool:
@@ -27,11 +26,7 @@ def export(checkpoint: Checkpoint, folder: Path) -> float:
     config = stock.stock_config(checkpoint)
     config["model"].pop("grid", None)
     config["custom_imports"] = {"imports": ["ensemble_plugins.detection"]}
-    text = stock.config_text(config)
-    (folder / "config.py").write_text(text, encoding="utf-8")
-    classes = {"classes": checkpoint.classes}
-    meta = {"cfg": text, "dataset_meta": classes, "format_version": FORMAT_VERSION}
     trained, channels = deployed(checkpoint)
-    write_weights(folder / "model.pth", {"meta": meta, "state_dict": trained.state_dict()})
-    exported, _ = deployed(Checkpoint.read(folder / "model.pth"))
+    written = stock.write_export(folder, config, checkpoint.classes, trained.state_dict())
+    exported, _ = deployed(written)
     return largest_difference(trained(channels), exported(channels))
