@@ -3,7 +3,7 @@ PYTHON ?= python3
 EXTRA ?= cpu
 BIN := .venv/bin
 
-.PHONY: install demo lint test
+.PHONY: install demo lint test gpu
 
 install: .venv/installed
 
@@ -28,3 +28,10 @@ lint: install
 
 test: lint
 	$(BIN)/pytest
+
+# On a machine with a GPU: make gpu EXTRA=gpu CIFAR=folder
+gpu: install
+	$(if $(CIFAR),,$(error set CIFAR to a folder with CIFAR-10's train/ and test/, a folder per class))
+	$(BIN)/python benchmarks/speed --device cuda
+	$(BIN)/pytest tests/test_gpu.py
+	$(BIN)/ensemble-plugins compare classification/published_quick_cifar10 --data "$(CIFAR)" --device cuda
