@@ -17,7 +17,8 @@ PARTS = {
     "exports": deployed.exports,
     "steps": training.steps,
     "losses": training.losses,
-    "search": search.rows,
+    "metrics": lambda bench: search.rows(bench, 60_502, 0),
+    "gallery": lambda bench: search.rows(bench, 10_000, 600_000),
     "faces": deployed.faces,
 }
 

@@ -15,11 +15,13 @@ from ensemble_plugins.retrieval import evaluate
 
 SAME = {"recall@1": "precision_at_1", "map@r": "mean_average_precision_at_r"}
 _ROUNDS, _PER_CLASS, _WIDTH = 2, 6, 512
+# The peer takes 9 bytes for each pair of a class that is asked for and a gallery vector.
+_ASKED = 1000
 
 
-def _vectors(count: int, classes: int, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return noisy unit vectors around each class's centre, made with no second copy."""
-    labels = torch.randint(classes, (count,), generator=torch.Generator().manual_seed(seed))
+def _vectors(count: int, classes: int, used: int, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return noisy unit vectors around ``used`` of the classes' centres, made with no second copy."""
+    labels = torch.randint(used, (count,), generator=torch.Generator().manual_seed(seed))
     torch.manual_seed(0)
     centres = torch.randn(classes, _WIDTH // 8)
     torch.manual_seed(seed)
@@ -31,8 +33,8 @@ def _vectors(count: int, classes: int, seed: int) -> tuple[torch.Tensor, torch.T
 def _run(ours: bool, queries: int, gallery: int, device: str) -> tuple[float, int, list[float]]:
     """Return the seconds, the whole process's peak bytes, and the scores."""
     classes = (gallery or queries) // _PER_CLASS
-    data: list[Any] = [*_vectors(queries, classes, 1)]
-    data += _vectors(gallery, classes, 2) if gallery else ()
+    data: list[Any] = [*_vectors(queries, classes, min(classes, _ASKED) if gallery else classes, 1)]
+    data += _vectors(gallery, classes, classes, 2) if gallery else ()
     start = time.perf_counter()
     if ours:
         apart = dict(zip(("gallery", "gallery_labels"), data[2:], strict=False))
@@ -49,16 +51,18 @@ def _run(ours: bool, queries: int, gallery: int, device: str) -> tuple[float, in
     return seconds, peak, [scores[key] for key in SAME]
 
 
-def rows(bench: Bench) -> Rows:
+def rows(bench: Bench, queries: int, gallery: int) -> Rows:
+    """With a ``gallery`` of 0, the queries search one another."""
+    if bench.small:
+        queries, gallery = queries // 100, gallery // 100
     # A process for each run, and not a child of this one, whose peak memory it would inherit.
     processes = multiprocessing.get_context("forkserver")
-    for queries, gallery in [(300, 900)] if bench.small else [(60_502, 0), (10_000, 600_000)]:
-        runs: dict[bool, list[Any]] = {True: [], False: []}
-        for ours in (True, False) * (1 if bench.small else _ROUNDS):
-            with processes.Pool(1) as pool:
-                runs[ours].append(pool.apply(_run, (ours, queries, gallery, bench.device)))
-        times, peaks, scores = (np.array([[r[i] for r in runs[o]] for o in runs]) for i in range(3))
-        name = f"metrics: {queries:,} queries against {f'{gallery:,}' if gallery else 'each other'}"
-        gap = abs(scores[0] - scores[1]).max()
-        note = f"Recall@1 {scores[0, 0, 0]:.3f}; the scores differ by {gap:.0e}"
-        yield row(name, times[0], times[1], list(peaks.max(1)), note)
+    runs: dict[bool, list[Any]] = {True: [], False: []}
+    for ours in (True, False) * _ROUNDS:
+        with processes.Pool(1) as pool:
+            runs[ours].append(pool.apply(_run, (ours, queries, gallery, bench.device)))
+    times, peaks, scores = (np.array([[r[i] for r in runs[o]] for o in runs]) for i in range(3))
+    name = f"metrics: {queries:,} queries against {f'{gallery:,}' if gallery else 'each other'}"
+    gap = abs(scores[0] - scores[1]).max()
+    note = f"Recall@1 {scores[0, 0, 0]:.3f}; the scores differ by {gap:.0e}"
+    yield row(name, times[0], times[1], list(peaks.max(1)), note)

@@ -36,7 +36,7 @@ def _step(bench: Bench, modules: list[Any], loss: Callable[[], Tensor]) -> Work:
 
 
 def _batch(bench: Bench) -> tuple[Tensor, Tensor]:
-    count, side = (8, 32) if bench.small else (32, 224)
+    count, side = 8, 32 if bench.small else 224  # short steps make many rounds, and a steady ratio
     images = torch.randn(count, 3, side, side).contiguous(memory_format=torch.channels_last)
     return images.to(bench.device), torch.arange(count, device=bench.device) // 4
 

@@ -129,8 +129,12 @@ def test_the_blocks_of_each_sample_sum_to_the_heads_own_score(kind):
     with head.grid.watch(*head._branches(), head.loss_cls) as step:
         head.loss(*batch(head))
     samples = head.grid._choose(step, 3)
-    scores = torch.cat([call[0] for call in step.criterion_calls])[samples.priors, samples.classes]
-    torch.testing.assert_close(head.grid._block_scores(step, 0, samples, 3).sum(1), scores)
+    levels = zip(step.classifiers, step.layers[0], samples.priors, strict=True)
+    rows = [
+        layer(maps).permute(0, 2, 3, 1).reshape(-1, 3)[priors] for layer, maps, priors in levels
+    ]
+    scores = torch.cat(rows).gather(1, samples.classes[:, None])[:, 0]
+    torch.testing.assert_close(head.grid._block_scores(step, 0, samples).sum(1), scores)
     assert set(samples.classes[samples.is_object].tolist()) == {1, 2}
 
 
