@@ -20,7 +20,7 @@ _ASKED = 1000
 
 
 def _vectors(count: int, classes: int, used: int, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return noisy unit vectors around ``used`` of the classes' centres, made with no second copy."""
+    """Return noisy unit vectors around ``used`` class centres, made with no second copy."""
     labels = torch.randint(used, (count,), generator=torch.Generator().manual_seed(seed))
     torch.manual_seed(0)
     centres = torch.randn(classes, _WIDTH // 8)
