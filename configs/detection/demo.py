@@ -2,6 +2,7 @@
 
 _base_ = "./grid_retinanet_fddb.py"
 demo_data = True
+rivals = None
 
 model = dict(
     backbone=dict(

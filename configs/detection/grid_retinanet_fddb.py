@@ -3,7 +3,8 @@
 _base_ = "../_base_/retinanet.py"
 metric = "tpr@0.1fppi"
 
-model = dict(bbox_head=dict(grid=dict(weight=1.0, block_size=1)))
+model = dict(bbox_head=dict(grid=dict(weight=1.0, block_size=1, deep_supervision=True)))
+train_cfg = dict(max_epochs=4)
 
 train_dataloader = dict(
     batch_size=8,
@@ -39,3 +40,14 @@ test_dataloader = dict(
 )
 test_evaluator = dict(type="FDDBMetric")
 test_cfg = dict(type="OcclusionTestLoop", shares=[0.4])
+
+_steps = train_dataloader["dataset"]["pipeline"]
+_erased = dict(dataset=dict(pipeline=[*_steps[:2], dict(type="RandomObjectErasing"), *_steps[2:]]))
+rivals = dict(
+    erasing=dict(train_dataloader=_erased),
+    grid_and_erasing=dict(
+        train_dataloader=_erased,
+        model=dict(bbox_head=dict(type="GridRetinaHead", grid=model["bbox_head"]["grid"])),
+    ),
+)
+del _steps, _erased
