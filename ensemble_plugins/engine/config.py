@@ -18,7 +18,7 @@ _OPTIONAL_KEYS = {
     *("amp", "auto_scale_lr", "baseline", "checkpoint_seconds", "compile", "custom_hooks"),
     *("custom_imports", "data_root", "find_unused_parameters", "load_from", "metric"),
     *("model_wrapper_cfg", "param_scheduler", "randomness", "rivals", "sync_bn", "tune"),
-    "visualizer",
+    *("all_data", "calibrate", "ceiling", "ema", "env_cfg", "merge", "validate", "visualizer"),
 }
 # Dictionaries without a `type` that still go to a function which refuses unknown keywords.
 _KEYWORD_DICTS = {
@@ -31,6 +31,7 @@ _KEYWORD_DICTS = {
     "optim_wrapper",
 }
 _KEYWORD_DICTS |= {"train_dataloader", "test_dataloader", "val_dataloader", "train_cfg"}
+_KEYWORD_DICTS |= {"dist_cfg", "ema", "env_cfg", "merge", "validate"}
 
 
 def load_config(name: str, options: Sequence[str] = ()) -> Config:
@@ -48,6 +49,9 @@ def load_config(name: str, options: Sequence[str] = ()) -> Config:
         if not equals:
             raise ValueError(f"--cfg-options takes KEY=VALUE, got {option!r}")
         _check_key(config, key)
+        section = key.partition(".")[0]
+        if section in _KEYWORD_DICTS and not isinstance(config.get(section, {}), dict):
+            config.pop(section)  # `merge = None` takes `merge.members=4`
         try:
             config.merge_from_dict({key: DictAction._parse_iterable(value)})
         except (AssertionError, KeyError, TypeError) as error:

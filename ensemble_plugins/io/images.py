@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from PIL import ExifTags, Image, ImageOps
 
 MAX_PIXELS = 80_000_000
 EXTENSIONS = frozenset(
-    {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+    {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff"}
+    | {".webp"}
 )
 
 
@@ -60,7 +62,7 @@ def check_image(path: Path) -> None:
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "lost+found")
 
 
 def require_folder(folder: Path) -> None:
@@ -68,14 +70,77 @@ def require_folder(folder: Path) -> None:
         raise FileNotFoundError(f"no folder at {folder}: check the path")
 
 
-def list_images(folder: Path) -> list[Path]:
-    """Return the images at any depth under ``folder``, sorted, without hidden or stray files."""
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in EXTENSIONS and not is_hidden(path.name)
+
+
+def such_as(kind: str, paths: Collection[Path]) -> str:
+    """Describe files that were left out, in one line."""
+    shown = ", ".join(map(str, sorted(paths)[:3]))
+    return f"{kind} ({len(paths):,}): {shown}{', ...' if len(paths) > 3 else ''}"
+
+
+def file_identity(path: Path) -> object:
+    """Return a value that is the same for every path and link to one file or folder."""
+    try:
+        status = path.stat()
+    except OSError:  # a broken link, which is reported when it is read
+        return path
+    # Some network file systems number no files.
+    return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
+
+
+def _walk(folder: Path, repeated: list[Path]) -> Iterator[Path]:
+    """Yield the files that are not hidden. Each folder is entered once, by a link only at last."""
+    pending, seen = deque([folder]), set()
+    while pending:
+        parent = pending.popleft()
+        if (identity := file_identity(parent)) in seen:
+            repeated.append(parent)
+            continue
+        seen.add(identity)
+        for entry in sorted(os.scandir(parent), key=lambda entry: entry.name):
+            if is_hidden(entry.name):
+                continue
+            if not entry.is_dir():
+                yield parent / entry.name
+            elif entry.is_symlink():
+                pending.append(parent / entry.name)
+            else:
+                pending.appendleft(parent / entry.name)
+
+
+def holds_images(folder: Path) -> bool:
+    return any(map(is_image, _walk(folder, [])))
+
+
+def find_images(folder: Path, skipped: list[str]) -> list[Path]:
+    """Return every path to an image under ``folder``, sorted, and tell ``skipped`` of the rest."""
     require_folder(folder)
-    found = []
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not is_hidden(name)]
-        found += [Path(parent, name) for name in files if not is_hidden(name)]
-    return sorted(path for path in found if path.suffix.lower() in EXTENSIONS)
+    repeated: list[Path] = []
+    found, others = [], defaultdict(list)
+    for path in _walk(folder, repeated):
+        (found if is_image(path) else others[path.suffix.lower()]).append(path)
+    for suffix, paths in sorted(others.items()):
+        skipped.append(such_as(f"{suffix or 'unknown'} files, which are not read as images", paths))
+    if repeated:
+        skipped.append(such_as("links to a folder that is already read", repeated))
+    return sorted(found)
+
+
+def list_images(folder: Path, skipped: list[str] | None = None) -> list[Path]:
+    """Return the images at any depth under ``folder``, sorted, each file once.
+
+    ``skipped`` gains a line for each kind of file that is left out, but for hidden ones.
+    """
+    skipped = [] if skipped is None else skipped
+    paths = find_images(folder, skipped)
+    first: dict[object, Path] = {}
+    for path in sorted(paths, key=Path.is_symlink):
+        first.setdefault(file_identity(path), path)
+    if repeated := set(paths).difference(first.values()):
+        skipped.append(such_as("further ways to an image that is already counted", repeated))
+    return sorted(first.values())
 
 
 def expand_images(sources: Iterable[Path]) -> list[Path]:

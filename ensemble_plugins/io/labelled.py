@@ -1,16 +1,17 @@
-"""Images with one label each: a folder per class, or a CSV of path and label."""
+"""Images with one label each: a folder per class, or a list of paths and labels."""
 
-import csv
-import io
 import random
 import unicodedata
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from ensemble_plugins.io.images import is_hidden, list_images, require_folder, require_images
-from ensemble_plugins.io.rows import Row, read_text
+from ensemble_plugins.io.images import file_identity, find_images, is_hidden, such_as
+from ensemble_plugins.io.lists import read_list
+
+CLASS_FOLDERS = ("top", "leaf")
 
 
 class Sample(NamedTuple):
@@ -31,62 +32,88 @@ def class_names(samples: Iterable[Sample]) -> list[str]:
     return sorted({sample.label for sample in samples})
 
 
-def read_labelled(source: Path) -> list[Sample]:
-    """Read a CSV file or a folder per class. A class without images is left out."""
-    samples = _read_csv(source) if source.is_file() else _read_folders(source)
+def read_labelled(
+    source: Path, classes: str = "top", skipped: list[str] | None = None
+) -> list[Sample]:
+    """Read a list or a folder per class, without looking for splits as ``read_parts`` does.
+
+    In nested folders a class is a ``"top"`` folder, or a ``"leaf"``: any folder that holds
+    images, named by its path below ``source``. ``skipped`` gains a line for all that is left out.
+    """
+    skipped = [] if skipped is None else skipped
+    return each_file_once(read_samples(source, classes, skipped, warn=True), {}, skipped)
+
+
+def read_samples(source: Path, classes: str, skipped: list[str], *, warn: bool) -> list[Sample]:
+    """Return a sample for every path, even where two lead to one file."""
+    if classes not in CLASS_FOLDERS:
+        raise ValueError(f"unknown --classes {classes!r}: choose from {', '.join(CLASS_FOLDERS)}")
+    if source.is_file():
+        samples = [Sample(path, _label(text)) for path, text in read_list(source, skipped).items()]
+    else:
+        samples = _read_folders(source, classes, skipped, warn)
     if not samples:
         raise ValueError(
             f"{source} holds no labelled images: "
-            "give a folder of images per class, or a CSV with the columns path and label"
+            "give a folder of images per class, or a file that lists paths and labels"
+            + "".join(f". Skipped {line}" for line in skipped[:3])
         )
     return samples
 
 
-def _read_folders(root: Path) -> list[Sample]:
-    require_folder(root)
-    folders = [path for path in sorted(root.iterdir()) if path.is_dir()]
+def _read_folders(root: Path, classes: str, skipped: list[str], warn: bool) -> list[Sample]:
+    depth = len(root.parts)
+    folders = {path: path.parts[depth:-1] for path in find_images(root, skipped)}
+    if loose := [path for path, names in folders.items() if not names]:
+        skipped.append(such_as("images in no class's folder", loose))
+    leaves = {names for names in folders.values() if names}
+    tops = {names[0] for names in leaves}
+    entries = (path for path in sorted(root.iterdir()) if not is_hidden(path.name))
+    if empty := [path for path in entries if path.is_dir() and path.name not in tops]:
+        skipped.append(such_as("folders with no image to read", empty))
+    if warn and classes == "top" and len(leaves) > len(tops):
+        warnings.warn(
+            f"{root} has nested folders, and its {len(tops):,} top folders are read as the "
+            f"classes. Pass --classes leaf if the {len(leaves):,} folders that hold images are",
+            stacklevel=1,
+        )
+    kept = 1 if classes == "top" else None
     return [
-        Sample(path, _label(folder.name))
-        for folder in folders
-        if not is_hidden(folder.name)
-        for path in list_images(folder)
+        Sample(path, "/".join(map(_label, names[:kept])))
+        for path, names in folders.items()
+        if names
     ]
 
 
-def _read_csv(path: Path) -> list[Sample]:
-    text = read_text(path)
-    # Spreadsheets save with the separator of their locale.
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        rows = [(reader.line_num, row) for row in reader if "".join(row).strip()]
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
-    if not rows:
-        return []
-    (line, first), *body = rows
-    header = [cell.strip().lower() for cell in first]
-    if header.count("path") != 1 or header.count("label") != 1:
-        raise Row(path, line, ",".join(first)).error("the header path,label")
-    samples: dict[Path, Sample] = {}
-    for line, cells in body:
-        row = Row(path, line, ",".join(cells))
-        named = dict(zip(header, map(str.strip, cells), strict=False))
-        if not named.get("path") or not named.get("label") or any(cells[len(header) :]):
-            raise row.error(f"a path and a label in {len(header)} columns")
-        image = path.parent / named["path"].replace("\\", "/")
-        if image in samples:
-            raise row.error("each image once")
-        samples[image] = Sample(image, _label(named["label"]))
-    require_images(samples, path)
-    return list(samples.values())
+def each_file_once(
+    samples: list[Sample], seen: dict[object, Sample], skipped: list[str]
+) -> list[Sample]:
+    """Drop the samples whose file is in ``seen``, which gains the others."""
+    repeated = set()
+    for sample in sorted(samples, key=lambda sample: sample.path.is_symlink()):
+        identity = file_identity(sample.path)
+        if identity not in seen:
+            seen[identity] = sample
+        elif (first := seen[identity]).label == sample.label:
+            repeated.add(sample.path)
+        else:
+            raise ValueError(
+                f"{first.path} and {sample.path} are one file with two labels, "
+                f"{first.label!r} and {sample.label!r}: remove one"
+            )
+    if repeated:
+        skipped.append(such_as("further ways to an image that is already counted", repeated))
+    return [sample for sample in samples if sample.path not in repeated]
 
 
 def hold_out(samples: list[Sample], share: float) -> tuple[list[Sample], list[Sample]]:
     """Set aside ``share`` of each class, the same images every time.
 
-    Every class keeps an image, and one that has two or more gives up at least one.
+    Every class keeps an image, and one that has two or more gives up at least one, unless
+    ``share`` is 0.
     """
+    if not share:
+        return list(samples), []
     by_class = defaultdict(list)
     for sample in sorted(samples):
         by_class[sample.label].append(sample)

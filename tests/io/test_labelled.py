@@ -34,7 +34,7 @@ def test_a_csv_as_people_save_it(read_csv, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a.png,cat", "line 1: expected the header path,label"),
+        ("file,class\na.png,cat", "line 1: expected the header path,label"),
         ("path,label\n\na.png", "line 3: expected a path and a label"),
         ("path,label\na.png,x\na.png,y", "line 3: expected each image once"),
         ("path,label\ngone.png,x", r"missing.*gone\.png"),
