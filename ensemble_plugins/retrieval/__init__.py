@@ -1,17 +1,22 @@
 """Boosted embedding ensembles (BIER) for pytorch-metric-learning and faiss."""
 
-from ensemble_plugins.retrieval.bier import BIERLoss
-from ensemble_plugins.retrieval.boosted import BoostedLoss
-from ensemble_plugins.retrieval.calculator import RecallCalculator
-from ensemble_plugins.retrieval.diversity import ActivationLoss, AdversarialLoss
-from ensemble_plugins.retrieval.embedder import BIEREmbedder
-from ensemble_plugins.retrieval.evaluation import evaluate
-from ensemble_plugins.retrieval.initialisation import diversify, whiten
-from ensemble_plugins.retrieval.miner import BoostingMiner
-from ensemble_plugins.retrieval.pair_losses import BinomialDevianceLoss, SquaredContrastiveLoss
+from ensemble_plugins.retrieval.aliases import provide_aliases
+from ensemble_plugins.retrieval.losses.bier import BIERLoss
+from ensemble_plugins.retrieval.losses.boosted import BoostedLoss
+from ensemble_plugins.retrieval.losses.diversity import ActivationLoss, AdversarialLoss
+from ensemble_plugins.retrieval.losses.miner import BoostingMiner
+from ensemble_plugins.retrieval.losses.pair_losses import (
+    BinomialDevianceLoss,
+    SquaredContrastiveLoss,
+)
+from ensemble_plugins.retrieval.network.embedder import BIEREmbedder
+from ensemble_plugins.retrieval.network.initialisation import diversify, whiten
+from ensemble_plugins.retrieval.network.trunk import MultiDepthTrunk
+from ensemble_plugins.retrieval.search.calculator import RecallCalculator
+from ensemble_plugins.retrieval.search.evaluation import evaluate
 from ensemble_plugins.retrieval.substitution import allow_in_cross_batch_memory
-from ensemble_plugins.retrieval.trunk import MultiDepthTrunk
 
+provide_aliases()
 allow_in_cross_batch_memory(BIERLoss, BinomialDevianceLoss, BoostedLoss, SquaredContrastiveLoss)
 
 __all__ = [

@@ -17,8 +17,8 @@ from ensemble_plugins.core.checks import check_choice, check_count, check_counts
 from ensemble_plugins.engine.data import SPLITS, LabelledImages
 from ensemble_plugins.io.images import require_images
 from ensemble_plugins.io.labelled import class_names
-from ensemble_plugins.retrieval.evaluation import evaluate
-from ensemble_plugins.retrieval.layouts import LAYOUTS, read_layout, split_classes
+from ensemble_plugins.retrieval.data.public_sets import LAYOUTS, read_layout, split_classes
+from ensemble_plugins.retrieval.search.evaluation import evaluate
 
 _TRAINING_SHARE = 0.8
 _SHOWN = 5

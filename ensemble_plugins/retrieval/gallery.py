@@ -19,7 +19,7 @@ from ensemble_plugins.core.checks import check_count
 from ensemble_plugins.engine.checkpoint import Checkpoint
 from ensemble_plugins.io.atomic import require_unused, staged, write_json
 from ensemble_plugins.io.images import expand_images, require_folder
-from ensemble_plugins.retrieval.neighbours import GPU_MAX_DEPTH, has_faiss_gpu
+from ensemble_plugins.retrieval.search.neighbours import GPU_MAX_DEPTH, has_faiss_gpu
 from ensemble_plugins.retrieval.trained import embed_images
 
 FORMAT_VERSION = 1

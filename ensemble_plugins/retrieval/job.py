@@ -1,6 +1,7 @@
 """Retrieval, as the engine sees it."""
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,10 @@ import faiss  # noqa: F401 - so that its absence shows before training, not afte
 import torch
 from matplotlib.figure import Figure
 from mmengine import Config
+from PIL import Image
+from timm.data import create_transform
 from torch import Tensor, nn
+from torch.export.passes import move_to_device_pass
 
 from ensemble_plugins.engine.checkpoint import Checkpoint
 from ensemble_plugins.engine.data import write_digits
@@ -17,7 +21,13 @@ from ensemble_plugins.io.atomic import write_json
 from ensemble_plugins.retrieval.components import RetrievalImages
 from ensemble_plugins.retrieval.model import StartEmbedderHook
 from ensemble_plugins.retrieval.pictures import contact_sheet
-from ensemble_plugins.retrieval.trained import crop_share, load_embedder, load_model
+from ensemble_plugins.retrieval.trained import (
+    Encoder,
+    crop_share,
+    load_embedder,
+    load_model,
+    require_finite,
+)
 
 METRIC = "recall@1"
 
@@ -61,6 +71,27 @@ def export(checkpoint: Checkpoint, folder: Path) -> float:
         description |= {"crop_pct": crop_share(checkpoint)}
     write_json(folder / "config.json", description)
     return write_program(network.to(memory_format=torch.contiguous_format), inputs, folder)
+
+
+def predictor(source: Checkpoint | Path, device: str) -> Callable[[Image.Image], dict[str, Any]]:
+    """Return a function from an upright RGB image to its ``vector``."""
+    if isinstance(source, Checkpoint):
+        encoder = Encoder(source, device)
+        return lambda image: {"vector": encoder.embed([image])[0].tolist()}
+    description = json.loads((source / "config.json").read_bytes())
+    if "mean" not in description:
+        raise ValueError(f"{source} holds an embedder alone, which takes features and not images")
+    transform = create_transform(**description)
+    program = torch.export.load(source / "model.pt2")
+    network = move_to_device_pass(program, device).module()
+
+    @torch.no_grad()
+    def predict_one(image: Image.Image) -> dict[str, Any]:
+        vectors = network(transform(image)[None].to(device)).cpu().numpy()
+        require_finite(vectors, source, [image])
+        return {"vector": vectors[0].tolist()}
+
+    return predict_one
 
 
 def predict(checkpoint: Checkpoint, paths: Sequence[Path], device: str) -> Iterator[dict[str, Any]]:

@@ -17,12 +17,12 @@ from ensemble_plugins.core.checks import check_choice
 from ensemble_plugins.core.ranks import joined_batch
 from ensemble_plugins.engine.data import LabelledImages, Normalise, image_batches
 from ensemble_plugins.engine.networks import create_network
-from ensemble_plugins.retrieval import pair_losses
-from ensemble_plugins.retrieval.bier import BIERLoss
-from ensemble_plugins.retrieval.embedder import BIEREmbedder
-from ensemble_plugins.retrieval.initialisation import diversify, whiten
-from ensemble_plugins.retrieval.prefix import FrozenPrefix
-from ensemble_plugins.retrieval.trunk import MultiDepthTrunk
+from ensemble_plugins.retrieval.losses import pair_losses
+from ensemble_plugins.retrieval.losses.bier import BIERLoss
+from ensemble_plugins.retrieval.network.embedder import BIEREmbedder
+from ensemble_plugins.retrieval.network.initialisation import diversify, whiten
+from ensemble_plugins.retrieval.network.prefix import FrozenPrefix
+from ensemble_plugins.retrieval.network.trunk import MultiDepthTrunk
 
 INITIALISATIONS = {"whiten": whiten, "diversify": diversify, "orthogonal": None}
 _IMAGES_FOR_INITIALISATION = 4096

@@ -1,16 +1,22 @@
 """An embedding model rebuilt from a checkpoint."""
 
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 
 from ensemble_plugins.engine.checkpoint import Checkpoint
-from ensemble_plugins.engine.data import image_batches
+from ensemble_plugins.engine.data import image_transform
 from ensemble_plugins.engine.networks import without_sources
-from ensemble_plugins.retrieval.embedder import BIEREmbedder
+from ensemble_plugins.io.images import read_image
+from ensemble_plugins.io.progress import track
 from ensemble_plugins.retrieval.model import TimmEmbedder
+from ensemble_plugins.retrieval.network.embedder import BIEREmbedder
+
+_BATCH_SIZE = 32
 
 
 def load_embedder(checkpoint: Checkpoint) -> BIEREmbedder:
@@ -39,9 +45,41 @@ def crop_share(checkpoint: Checkpoint) -> float:
     return checkpoint.config["test_dataloader"]["dataset"].get("crop_share", 1.0)
 
 
-@torch.no_grad()
+def require_finite(vectors: np.ndarray, model: Path, images: Sequence[Path | Image.Image]) -> None:
+    broken = np.flatnonzero(~np.isfinite(vectors).all(1))
+    if len(broken):
+        image = images[broken[0]]
+        raise ValueError(
+            f"{model} gives NaN or infinity for {image if isinstance(image, Path) else 'an image'}"
+            ": its training diverged, so train again at a lower rate"
+        )
+
+
+class Encoder:
+    """A checkpoint's network behind the preprocessing of its test. Threads may share one."""
+
+    def __init__(self, checkpoint: Checkpoint, device: str) -> None:
+        model = load_model(checkpoint).to(device)
+        self.path, self.device = checkpoint.path, torch.device(device)
+        self.network, self.scale = model.network(), model.data_preprocessor.scale
+        self.transform = image_transform(model.image_size, crop_share(checkpoint))
+        self._running = threading.Lock()  # the trunk collects its maps with hooks on shared layers
+
+    @torch.no_grad()
+    def _embed_batch(self, images: Sequence[Path | Image.Image]) -> np.ndarray:
+        pictures = (read_image(image) if isinstance(image, Path) else image for image in images)
+        inputs = self.scale(torch.stack([self.transform(picture) for picture in pictures]))
+        with self._running, torch.autocast(self.device.type, enabled=False):
+            vectors = self.network(inputs).cpu().numpy()
+        require_finite(vectors, self.path, images)
+        return vectors
+
+    def embed(self, images: Sequence[Path | Image.Image], *, progress: bool = False) -> np.ndarray:
+        """Return a unit vector for each image file, or upright RGB image."""
+        starts = range(0, len(images), _BATCH_SIZE)
+        steps = track(starts, "embed", len(starts)) if progress else starts
+        return np.concatenate([self._embed_batch(images[i : i + _BATCH_SIZE]) for i in steps])
+
+
 def embed_images(checkpoint: Checkpoint, paths: Sequence[Path], device: str) -> np.ndarray:
-    model = load_model(checkpoint).to(device)
-    network, scale = model.network(), model.data_preprocessor.scale
-    batches = image_batches(paths, model.image_size, crop_share(checkpoint), "embed")
-    return torch.cat([network(scale(images)).cpu() for images in batches]).numpy()
+    return Encoder(checkpoint, device).embed([Path(path) for path in paths], progress=True)

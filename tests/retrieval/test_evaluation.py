@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
 
-from ensemble_plugins.retrieval import RecallCalculator, evaluate, neighbours
+from ensemble_plugins.retrieval import RecallCalculator, evaluate
+from ensemble_plugins.retrieval.search import neighbours
 
 STOCK = {
     "recall@1": "precision_at_1",

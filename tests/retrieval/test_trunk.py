@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from ensemble_plugins.retrieval import BIEREmbedder, BIERLoss, MultiDepthTrunk
-from ensemble_plugins.retrieval.prefix import FrozenPrefix
+from ensemble_plugins.retrieval.network.prefix import FrozenPrefix
 
 BACKBONES = {
     "resnet18": ["layer4.0", "layer4.0"],

@@ -4,7 +4,7 @@ import tarfile
 import pytest
 
 from ensemble_plugins.retrieval.components import RetrievalImages
-from ensemble_plugins.retrieval.layouts import read_layout
+from ensemble_plugins.retrieval.data.public_sets import read_layout
 
 # The files of each layout, then the one training and the last test image that they list.
 LISTS = {

@@ -9,7 +9,7 @@ from pytorch_metric_learning.utils.loss_and_miner_utils import get_all_pairs_ind
 from torch import Tensor
 
 from ensemble_plugins.core.boosting import join_members
-from ensemble_plugins.retrieval.embedder import check_sizes
+from ensemble_plugins.retrieval.network.embedder import check_sizes
 
 
 class BoostingMiner(BaseMiner):

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from ensemble_plugins.core.diversity import Adversaries, activation_loss
 from ensemble_plugins.core.ranks import world_size
-from ensemble_plugins.retrieval.base import CompositeLoss, reduced
-from ensemble_plugins.retrieval.embedder import BIEREmbedder, check_sizes, find_embedder
+from ensemble_plugins.retrieval.losses.base import CompositeLoss, reduced
+from ensemble_plugins.retrieval.network.embedder import BIEREmbedder, check_sizes, find_embedder
 
 
 class DiversityLoss(CompositeLoss):

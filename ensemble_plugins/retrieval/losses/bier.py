@@ -7,10 +7,10 @@ from pytorch_metric_learning.losses import BaseMetricLossFunction, MultiSimilari
 from torch import Tensor, nn
 
 from ensemble_plugins.core.checks import check_choice, check_weight
-from ensemble_plugins.retrieval.base import reduced
-from ensemble_plugins.retrieval.boosted import BoostedLoss
-from ensemble_plugins.retrieval.diversity import DIVERSITY_LOSSES
-from ensemble_plugins.retrieval.embedder import find_embedder
+from ensemble_plugins.retrieval.losses.base import reduced
+from ensemble_plugins.retrieval.losses.boosted import BoostedLoss
+from ensemble_plugins.retrieval.losses.diversity import DIVERSITY_LOSSES
+from ensemble_plugins.retrieval.network.embedder import find_embedder
 
 DEFAULT_DIVERSITY_WEIGHTS = {"activation": 0.02, "adversarial": 0.02, "none": 0.0}
 

@@ -1,8 +1,10 @@
-"""Exact nearest neighbours by cosine, in memory that is the vectors plus a constant."""
+"""Exact nearest neighbours by cosine, in memory that is the vectors plus a constant.
+
+faiss is imported where it is used, since the losses work without it.
+"""
 
 from collections.abc import Iterator
 
-import faiss
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -14,11 +16,15 @@ GPU_MAX_DEPTH = 2047  # faiss-gpu returns at most 2,048, and one may be the quer
 
 
 def has_faiss_gpu(device: torch.device) -> bool:
+    import faiss
+
     return device.type == "cuda" and faiss.get_num_gpus() > 0
 
 
 def _on_cpu(queries: Tensor, gallery: Tensor, rows: range, depth: int, tile: int) -> np.ndarray:
     """Feed faiss's heaps tile by tile. Within one set, a product serves both of its sides."""
+    import faiss
+
     own, starts = queries is gallery, rows[::tile]
     heap = faiss.ResultHeap(len(rows), depth, keep_max=True)
 
@@ -46,6 +52,8 @@ def _on_cpu(queries: Tensor, gallery: Tensor, rows: range, depth: int, tile: int
 
 
 def _on_gpu(queries: Tensor, gallery: Tensor, rows: range, depth: int, gpu: int) -> np.ndarray:
+    import faiss
+
     own, asked = queries is gallery, queries[rows.start : rows.stop].contiguous().numpy()
     found = faiss.knn_gpu(
         faiss.StandardGpuResources(),

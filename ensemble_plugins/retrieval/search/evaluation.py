@@ -11,7 +11,8 @@ from torch import Tensor
 from ensemble_plugins.core.boosting import split_members
 from ensemble_plugins.core.checks import check_counts
 from ensemble_plugins.core.measures import mean_correlation
-from ensemble_plugins.retrieval.embedder import check_sizes
+from ensemble_plugins.retrieval.network.embedder import check_sizes
+from ensemble_plugins.retrieval.search.neighbours import nearest
 
 _ITEMS_FOR_CORRELATION = 1024
 
@@ -39,8 +40,6 @@ def _ranking_metrics(
     at_r: bool,
 ) -> dict[str, float]:
     """``queries is gallery`` means that each query is left out of its own results."""
-    from ensemble_plugins.retrieval.neighbours import nearest  # the losses work without faiss
-
     (query_labels, gallery_labels), own = labels, queries is gallery
     relevant = np.bincount(gallery_labels, minlength=query_labels.max() + 1)[query_labels] - own
     scored = np.flatnonzero(relevant > 0)

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ensemble_plugins.core.checks import check_choice, check_count
-from ensemble_plugins.retrieval.diversity import DIVERSITY_LOSSES
-from ensemble_plugins.retrieval.embedder import BIEREmbedder, find_embedder
+from ensemble_plugins.retrieval.losses.diversity import DIVERSITY_LOSSES
+from ensemble_plugins.retrieval.network.embedder import BIEREmbedder, find_embedder
 
 # Added to each variance, in units of their mean. Full whitening would magnify noise.
 _SHRINKAGE = 3

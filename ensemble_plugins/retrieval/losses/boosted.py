@@ -12,10 +12,10 @@ from pytorch_metric_learning.utils.loss_and_miner_utils import convert_to_triple
 from torch import Tensor, nn
 
 from ensemble_plugins.core.boosting import mix_in, normalised_members
-from ensemble_plugins.retrieval.base import CompositeLoss
-from ensemble_plugins.retrieval.embedder import check_sizes
-from ensemble_plugins.retrieval.pair_losses import BinomialDevianceLoss
-from ensemble_plugins.retrieval.weighting import choose_weighting, term_weights
+from ensemble_plugins.retrieval.losses.base import CompositeLoss
+from ensemble_plugins.retrieval.losses.pair_losses import BinomialDevianceLoss
+from ensemble_plugins.retrieval.losses.weighting import choose_weighting, term_weights
+from ensemble_plugins.retrieval.network.embedder import check_sizes
 
 # The axis along which PML's proxies and classifiers have the embedding's width.
 _EMBEDDING_AXES = {"proxies": 1, "W": 0, "fc": 0}

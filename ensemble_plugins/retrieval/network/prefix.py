@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
-from ensemble_plugins.retrieval.trunk import MultiDepthTrunk, block_names
+from ensemble_plugins.retrieval.network.trunk import MultiDepthTrunk, block_names
 
 
 class FrozenPrefix:

@@ -8,7 +8,10 @@ from torch import Tensor
 
 from ensemble_plugins.core.boosting import gentle_weights
 from ensemble_plugins.core.checks import check_choice
-from ensemble_plugins.retrieval.pair_losses import BinomialDevianceLoss, SquaredContrastiveLoss
+from ensemble_plugins.retrieval.losses.pair_losses import (
+    BinomialDevianceLoss,
+    SquaredContrastiveLoss,
+)
 
 WEIGHTINGS = ("auto", "sigmoid", "gentle", "derivative", "gradient", "none")
 

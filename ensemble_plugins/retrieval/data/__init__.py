@@ -1,0 +1,1 @@
+"""Which images train an embedding, and which test it."""

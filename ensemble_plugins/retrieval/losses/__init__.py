@@ -1,0 +1,1 @@
+"""pytorch-metric-learning losses, and a miner, that train the members."""

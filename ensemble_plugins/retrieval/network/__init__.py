@@ -1,0 +1,1 @@
+"""What turns an image into a vector: the trunk, the embedder, and how they start."""

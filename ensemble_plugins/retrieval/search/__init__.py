@@ -1,0 +1,1 @@
+"""Finding neighbours: exactly for the metrics, and in a stored gallery."""
