@@ -42,30 +42,28 @@ class LayerDiversity(nn.Module):
         self.kind, self.relative = settings.diversity, settings.diversity_scaling == "relative"
         self.adversaries = diversity.Adversaries(sizes) if self.kind == "adversarial" else None
 
-    def forward(
-        self, members: Sequence[Tensor], logits: Tensor, gain: Tensor | float
-    ) -> tuple[Tensor, Tensor]:
-        """Return the loss to train on and its plain value, for ``(batch, width, positions)``.
+    def forward(self, members: Sequence[Tensor], logits: Tensor) -> Tensor:
+        """Return the plain loss, a mean over images, of ``(batch, width, positions)`` members."""
+        if self.kind == "disagreement":
+            return diversity.disagreement_loss(logits)
+        if self.kind.endswith("correlation"):
+            return diversity.correlation_loss(logits, absolute=self.kind.startswith("absolute"))
+        if self.adversaries is None:
+            return diversity.activation_loss(members, per_dimension=self.relative)
+        return self.adversaries([member.mean(2) for member in members])
+
+    def scaled(self, loss: Tensor, members: int, classes: int, gain: Tensor | float) -> Tensor:
+        """Return the term to train on, from the plain loss of the whole batch.
 
         ``gain`` is the mean squared row norm of the classifier that reads these members.
         """
-        count, _, classes = logits.shape
-        if self.kind == "disagreement":
-            loss = diversity.disagreement_loss(logits)
-            return loss, loss.detach()
+        if not self.relative or self.kind == "disagreement":
+            return loss
         if self.kind.endswith("correlation"):
-            loss = diversity.correlation_loss(logits, absolute=self.kind.startswith("absolute"))
-            scale = classes / max(1, count * (count - 1)) if self.relative else 1
-            return scale * loss, loss.detach()
-        if self.adversaries is None:
-            loss = diversity.activation_loss(members, per_dimension=self.relative)
-        else:
-            loss = self.adversaries([member.mean(2) for member in members])
-        if not self.relative:
-            return loss, loss.detach()
+            return classes / max(1, members * (members - 1)) * loss
         if loss.requires_grad and ranks.world_size() > 1:  # the logarithm is the joined batch's
             loss = ranks.mean_over_ranks(loss)
         # Both are quartic in the activations. The gain puts them in units of logits, whatever the
         # backbone's scale, and the logarithm bounds the pull on large ones. A plain logarithm,
         # without the 1, would pull harder as a member fades, and kill it.
-        return loss.sign() * (gain**2 * loss.abs()).log1p(), loss.detach()
+        return loss.sign() * (gain**2 * loss.abs()).log1p()

@@ -3,11 +3,12 @@
 import copy
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from ensemble_plugins.classification import taps
-from ensemble_plugins.classification.branches import standalone
-from ensemble_plugins.classification.head import attach, head_of, is_ensemble, unwrap
+from ensemble_plugins.classification.head import head_of, is_ensemble, member_outputs, unwrap
+from ensemble_plugins.classification.passes import attach
 from ensemble_plugins.classification.settings import KEYWORDS, Settings
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -34,13 +35,29 @@ def _as_stock(model: nn.Module) -> nn.Module:
     return model
 
 
+@torch.no_grad()
+def _check_branch(model: nn.Module, index: int, branch: nn.Module) -> None:
+    """A weight of the branch's own may also feed a shared layer, which never saw its values."""
+    with taps.trial_run(model, branch) as images:
+        expected, actual = member_outputs(model, images).members[index], branch(images)
+    if not torch.allclose(actual.to(expected), expected, 1e-4, 1e-4, equal_nan=True):
+        raise ValueError(
+            f"branch {index} is no network of its own, since weights on both sides of "
+            f"{head_of(model).settings.branch_after!r} are used together: take branch 0, or "
+            "branch after a whole block"
+        )
+
+
 def extract_branch(model: nn.Module, index: int = 0) -> nn.Module:
     """Return a copy of one branch of a TreeNet as a stock timm model."""
     head = head_of(model)
     if not 0 <= index <= len(head.branches):
         raise ValueError(f"index must be from 0 to {len(head.branches)}, got {index}")
     if index:
-        return _as_stock(standalone(head.branches[index - 1]))
+        branch = _as_stock(head.branches.standalone(unwrap(model), index - 1))
+        if head.branches.shared_layers:
+            _check_branch(unwrap(model), index, branch)
+        return branch
     stock = copy.deepcopy(unwrap(model), {id(head): None})
     del stock.ensemble
     return _as_stock(stock)

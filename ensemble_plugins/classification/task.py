@@ -6,27 +6,23 @@ import torch
 from timm.task import ClassificationTask
 from torch import Tensor, nn
 
-from ensemble_plugins.classification.head import (
-    EnsembleHead,
-    MemberOutputs,
-    head_of,
-    member_outputs,
-)
+from ensemble_plugins.classification.head import LAST_LAYER, head_of, run_for_terms
+from ensemble_plugins.classification.members import Terms
+from ensemble_plugins.classification.settings import Settings
 from ensemble_plugins.core import objectives
-from ensemble_plugins.core.diversity import at_least_float32
 
 STATE_VERSION = 1
 _PREFIX = "ensemble."
 
 
 def _objective(
-    head: EnsembleHead,
-    outputs: MemberOutputs,
+    settings: Settings,
+    terms: Terms,
     criterion: objectives.Criterion,
     target: Tensor,
     sample_ids: Tensor | None,
 ) -> Tensor:
-    settings, members = head.settings, outputs.members
+    members = terms.members
     if settings.objective == "mean_logits":
         return criterion(members.mean(0), target)
     if settings.objective == "mean_probabilities":
@@ -44,9 +40,8 @@ def _objective(
         drawn = objectives.bootstrap_counts(sample_ids, settings.members)
         counts, total = drawn if counts is None else counts * drawn, None
     loss = objectives.member_loss(criterion, members, target, counts, total)
-    if head.gate is not None:
-        votes = at_least_float32(head.gate(outputs._hidden.detach())).softmax(1)
-        teacher = (votes.T[..., None] * members).sum(0)
+    if terms.votes is not None:
+        teacher = (terms.votes.T[..., None] * members).sum(0)
         loss = loss + criterion(teacher, target) / settings.members
         loss = loss + objectives.distillation_loss(members, teacher, settings.temperature)
     return loss
@@ -59,31 +54,29 @@ def ensemble_losses(
     target: Tensor,
     sample_ids: Tensor | None = None,
 ) -> dict[str, Tensor]:
-    head, outputs = head_of(model), member_outputs(model, images)
-    settings = head.settings
-    loss = objective = _objective(head, outputs, criterion, target, sample_ids)
+    head, terms = head_of(model), run_for_terms(model, images)
+    settings, (members, _, classes) = head.settings, terms.members.shape
+    loss = objective = _objective(settings, terms, criterion, target, sample_ids)
     if settings.ensemble_weight:
-        loss = loss + settings.ensemble_weight * criterion(outputs.members.mean(0), target)
-    if (windows := outputs._windows) is not None:
-        whole = outputs.members.mean(0, keepdim=True)
-        taught = objectives.distillation_loss(whole, windows.mean(0), settings.temperature)
-        alone = objectives.member_loss(criterion, windows, target)
+        loss = loss + settings.ensemble_weight * criterion(terms.members.mean(0), target)
+    if terms.windows is not None:
+        whole = terms.members.mean(0, keepdim=True)
+        taught = objectives.distillation_loss(whole, terms.windows.mean(0), settings.temperature)
+        alone = objectives.member_loss(criterion, terms.windows, target)
         loss = loss + settings.window_weight * (alone + taught)
+    for logits in terms.supervised.values():
+        supervision = objectives.member_loss(criterion, logits, target)
+        loss = loss + settings.supervision_weight * supervision
     diversity = torch.zeros_like(objective)
-    for place, members in enumerate(outputs._layers):
-        logits, gain = outputs.members, 1.0 if place else head.gain()
-        if str(place) in head.supervisors:
-            logits = head.supervisors[str(place)](members)
-            supervision = objectives.member_loss(criterion, logits, target)
-            loss = loss + settings.supervision_weight * supervision
-        if str(place) in head.diversity:
-            term, value = head.diversity[str(place)](members, logits, gain)
-            loss, diversity = loss + settings.weight_of_diversity * term, diversity + value
+    for place, value in terms.diversity.items():
+        layer: Any = head.diversity[place]
+        term = layer.scaled(value, members, classes, terms.gain if place == LAST_LAYER else 1.0)
+        loss, diversity = loss + settings.weight_of_diversity * term, diversity + value.detach()
     # A TreeNet sums over its members, so that each branch learns as fast as it would alone.
     loss = loss * (1 + len(head.branches))
     return {
         "loss": loss,
-        "output": outputs.logits,
+        "output": terms.logits,
         "members": objective.detach(),
         "diversity": diversity,
     }

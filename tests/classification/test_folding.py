@@ -105,6 +105,26 @@ def test_each_branch_of_a_treenet_is_a_stock_model(name, layer):
         torch.testing.assert_close(plain(images), expected)
 
 
+class Scaled(torch.nn.Module):
+    """Its weight feeds a layer, and also a connection past that layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale, self.act = torch.nn.Parameter(torch.ones(1, 1)), torch.nn.Tanh()
+
+    def forward(self, x):
+        return self.act(x * self.scale) + x * self.scale
+
+
+def test_a_branch_that_would_differ_alone_is_refused():
+    model = stock("cifar_quick", width=0.25)
+    model.stages.append(Scaled())
+    wrap(model, 2, branch_after="stages.3.act")
+    model.ensemble.branches[0].stages[3].scale.data += 1
+    with pytest.raises(ValueError, match=r"branch 1 is no network of its own.*whole block"):
+        extract_branch(model, 1)
+
+
 def test_a_distilled_treenet_folds_to_its_first_branch(images):
     model = wrap(stock(), branch_after="layer3", objective="distillation").eval()
     assert torch.equal(fold(model)(images), member_outputs(model, images).members[0])
