@@ -2,12 +2,15 @@
 
 import copy
 
+import timm
 import torch
 import torch.distributed as dist
 from pytorch_metric_learning.utils.distributed import DistributedLossWrapper
 from torch.nn.parallel import DistributedDataParallel
 
+from ensemble_plugins.classification import EnsembleTask, wrap
 from ensemble_plugins.classification.components import TimmClassifier
+from ensemble_plugins.classification.settings import DEFAULT_DIVERSITY_WEIGHTS, OBJECTIVES
 from ensemble_plugins.retrieval import BIEREmbedder, BIERLoss
 from ensemble_plugins.retrieval.model import TimmEmbedder
 
@@ -34,13 +37,60 @@ def pmls_wrapper():
     yield gradients(wrapped[1](wrapped[0](own(features)), own(LABELS)), *wrapped)
 
 
-def runners_model(model):
-    model.eval().double()  # frozen batch norm
+def prepared(model):
+    """Return images for a model, which is put in double precision with its batch norm frozen."""
+    model.eval().double()
     for name, parameter in model.named_parameters():
         if name.endswith("bn2.weight"):  # zero at first, which would silence its block
             parameter.data += 1
     # The halves differ in scale, so that a statistic of one rank is not that of both.
-    images = (torch.randn(16, 3, 32, 32) * torch.linspace(1, 9, 16)[:, None, None, None]).double()
+    return (torch.randn(16, 3, 32, 32) * torch.linspace(1, 9, 16)[:, None, None, None]).double()
+
+
+def two_steps(task, *batch):
+    """Return the second step's gradients. DDP reports a missed parameter only then."""
+    optimizer = torch.optim.SGD(task.parameters(), lr=0.01)
+    for _ in range(2):
+        optimizer.zero_grad()
+        found = gradients(task(*batch)["loss"], task)
+        optimizer.step()
+    return found
+
+
+def timms_task(settings, ddp, checkpointed=False):
+    stock = timm.create_model("test_resnet", num_classes=4, channels=(8,) * 4, stem_width=8)
+    model = wrap(stock, 3, **settings)
+    batch = prepared(model), LABELS, torch.arange(16)
+    if "bagging" in settings:  # a rank's mean is over its draws, so both must get as many
+        batch = (*batch[:2], torch.arange(16) % 8)
+    model.training = True  # for the windows, and not for its layers
+    yield two_steps(EnsembleTask(copy.deepcopy(model)), *batch)
+    if checkpointed:
+        model.set_grad_checkpointing()
+    yield two_steps(EnsembleTask(model).prepare_distributed(**ddp), *map(own, batch))
+
+
+def task_cases():
+    choices = [
+        {"diversity": name, "diversity_layers": "layer3"} for name in DEFAULT_DIVERSITY_WEIGHTS
+    ]
+    choices += [{"objective": name} for name in OBJECTIVES]
+    choices += [{"objective": name, "branch_after": "layer3"} for name in OBJECTIVES]
+    # A window this wide is the whole map, so the ranks' random draws do not matter.
+    choices += [{"window_layer": "layer2", "window_side": 0.99}, {"bagging": True}]
+    choices += [{"supervised_layers": "layer2"}]
+    cases = {}
+    for settings in choices:
+        for ddp in ({}, {"find_unused_parameters": True}):
+            cases[f"task {settings} {ddp}"] = timms_task(settings, ddp)
+    settings = {"objective": "distillation", "diversity": "adversarial", "branch_after": "layer2"}
+    for ddp in ({"static_graph": True}, {"find_unused_parameters": True}):
+        cases[f"checkpointed task {ddp}"] = timms_task(settings, ddp, checkpointed=True)
+    return cases
+
+
+def runners_model(model):
+    images = prepared(model)
     alone, facts = copy.deepcopy(model), {"label": LABELS, "index": torch.arange(16)}
     yield gradients(alone(images, facts, mode="loss")["loss"], alone)
     wrapped, facts = DistributedDataParallel(model), {k: own(v) for k, v in facts.items()}
@@ -59,6 +109,7 @@ def embedder(base_loss, loss):
 if __name__ == "__main__":
     torch.manual_seed(0)
     cases = {
+        **task_cases(),
         "pml": pmls_wrapper(),
         "activation": classifier(diversity_layers="layer3"),
         "adversarial": classifier(diversity="adversarial"),

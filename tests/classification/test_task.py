@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from timm.loss import BinaryCrossEntropy, LabelSmoothingCrossEntropy, SoftTargetCrossEntropy
 
-from ensemble_plugins.classification import EnsembleTask, member_outputs
+from ensemble_plugins.classification import EnsembleTask, extract_branch, member_outputs
 from ensemble_plugins.classification.settings import DEFAULT_DIVERSITY_WEIGHTS, OBJECTIVES
 from ensemble_plugins.classification.substitution import substitute_tasks
 
@@ -85,6 +85,60 @@ def test_the_raw_form_is_the_published_sum(images):
     expected += sum(F.cross_entropy(member, LABELS) for member in members) / 2
     expected += 0.1 * (a.square().sum(1) * b.square().sum(1)).mean()
     torch.testing.assert_close(EnsembleTask(model)(images, LABELS)["loss"], expected)
+
+
+def distillation_by_image(members, hidden, gate, temperature):
+    """On-the-fly distillation as published, a sum over members, one image at a time."""
+    total = 0
+    for image, label in enumerate(LABELS):
+        votes = (gate.weight @ hidden[image].detach() + gate.bias).exp()
+        own = [logits[image] for logits in members]
+        teacher = sum(vote * logits for vote, logits in zip(votes, own, strict=True)) / votes.sum()
+        soft = torch.distributions.Categorical(logits=teacher.detach() / temperature)
+        total += teacher.logsumexp(0) - teacher[label]
+        for logits in own:
+            student = torch.distributions.Categorical(logits=logits / temperature)
+            total += logits.logsumexp(0) - logits[label]
+            total += temperature**2 * torch.distributions.kl_divergence(soft, student)
+    return total / len(LABELS)
+
+
+def distilling(**settings):
+    model = create(members=3, objective="distillation", diversity="none", temperature=2, **settings)
+    for parameter in model.double().eval().parameters():  # so that the members disagree
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def test_a_treenets_distillation_loss_and_gradients_are_the_published_ones(images):
+    model, images = distilling(branch_after="layer3"), images.double()
+    networks = [extract_branch(model, index) for index in range(3)]
+    gate = copy.deepcopy(model.ensemble.gate)
+    hidden = networks[0].forward_head(networks[0].forward_features(images), pre_logits=True)
+    expected = distillation_by_image([network(images) for network in networks], hidden, gate, 2)
+    actual = EnsembleTask(model)(images, LABELS)["loss"]
+    torch.testing.assert_close(actual, expected)
+
+    (actual + expected).backward()
+    torch.testing.assert_close(model.ensemble.gate.weight.grad, gate.weight.grad)
+    shared = sum(network.conv1[0].weight.grad for network in networks)
+    torch.testing.assert_close(model.conv1[0].weight.grad, shared)
+    for branch, network in zip([model, *model.ensemble.branches], networks, strict=True):
+        torch.testing.assert_close(
+            branch.layer4[0].conv1.weight.grad, network.layer4[0].conv1.weight.grad
+        )
+
+
+def test_a_split_layers_distillation_loss_is_the_published_one_for_each_member(images):
+    model, images = distilling(), images.double()
+    hidden = model.forward_head(model.forward_features(images), pre_logits=True)
+    parts = zip(hidden.chunk(3, 1), model.fc.weight.chunk(3, 1), strict=True)
+    members = [3 * x @ w.T + model.fc.bias for x, w in parts]
+    expected = distillation_by_image(members, hidden, model.ensemble.gate, 2) / 3
+    actual = EnsembleTask(model)(images, LABELS)["loss"]
+    torch.testing.assert_close(actual, expected)
+    weights = list(model.parameters())
+    torch.testing.assert_close(*(torch.autograd.grad(loss, weights) for loss in (actual, expected)))
 
 
 @pytest.mark.parametrize(
