@@ -1,6 +1,7 @@
 """Labelled images for the Runner: what classification and retrieval share."""
 
-from collections.abc import Callable, Iterator, Sequence
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,40 +9,50 @@ import numpy as np
 import torch
 from mmengine.model import BaseDataPreprocessor
 from PIL import Image
+from timm.data import create_transform, str_to_interp_mode
 from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision import transforms
-from torchvision.transforms.functional import pil_to_tensor
 
 from ensemble_plugins.core.checks import check_choice, check_count
 from ensemble_plugins.io.images import read_image
 from ensemble_plugins.io.labelled import Sample
 from ensemble_plugins.io.progress import track
 
-SPLITS = ("trainval", "train", "val", "test")
-_BICUBIC = transforms.InterpolationMode.BICUBIC
+SPLITS = ("trainval", "train", "val", "test", "all")
+Augment = str | Mapping[str, Any]
 
 
-def image_transform(size: int, crop_share: float = 1.0, augment: str = "none") -> Callable:
-    """Return a function from a picture to a ``(3, size, size)`` tensor of bytes.
+def image_transform(
+    size: int, crop_share: float = 1.0, augment: Augment = "none", interpolation: str = "bicubic"
+) -> Callable:
+    """Return timm's transform from a picture to a ``(3, size, size)`` tensor of bytes.
 
-    Without augmentation this is timm's evaluation transform at ``crop_pct=crop_share``.
+    ``augment`` is a name, or the keywords of timm's ``create_transform`` for training.
     """
     check_count("image size", size, 4096)
-    resize = transforms.Resize(int(size / crop_share), _BICUBIC)
-    centre, flip = transforms.CenterCrop(size), transforms.RandomHorizontalFlip()
+    shared = {"interpolation": interpolation, "normalize": False}
+    if isinstance(augment, Mapping):
+        if unread := sorted(augment.keys() & {"re_prob", "mean", "std", "normalize"}):
+            raise ValueError(f"augment works on bytes, where {unread[0]} has no effect: remove it")
+        return create_transform(size, is_training=True, **{**shared, **augment})
+    *centre, to_bytes = create_transform(size, crop_pct=crop_share, **shared).transforms
+    flip, mode = transforms.RandomHorizontalFlip(), str_to_interp_mode(interpolation)
     steps = {
-        "none": [resize, centre],
-        "flip": [resize, centre, flip],
-        "shift": [resize, centre, transforms.RandomCrop(size, padding=size // 8), flip],
-        "crop": [transforms.RandomResizedCrop(size, (0.4, 1.0), interpolation=_BICUBIC), flip],
+        "none": centre,
+        "flip": [*centre, flip],
+        "shift": [*centre, transforms.RandomCrop(size, padding=size // 8), flip],
+        "crop": [transforms.RandomResizedCrop(size, (0.4, 1.0), interpolation=mode), flip],
     }
     check_choice("augment", augment, steps)
-    return transforms.Compose([*steps[augment], pil_to_tensor])
+    return transforms.Compose([*steps[augment], to_bytes])
 
 
 class LabelledImages(Dataset):
-    """Samples as ``inputs`` and ``data_samples``, the two things a Runner's model is given."""
+    """Samples as ``inputs`` and ``data_samples``, the two things a Runner's model is given.
+
+    ``bootstrap`` is a seed with which to draw as many samples again, with replacement.
+    """
 
     def __init__(
         self,
@@ -49,9 +60,13 @@ class LabelledImages(Dataset):
         classes: Sequence[str],
         size: int,
         crop_share: float = 1.0,
-        augment: str = "none",
+        augment: Augment = "none",
         cache: bool = False,
+        interpolation: str = "bicubic",
+        bootstrap: int | None = None,
     ) -> None:
+        if bootstrap is not None:
+            samples = random.Random(bootstrap).choices(samples, k=len(samples))
         index = {name: number for number, name in enumerate(classes)}
         if unknown := [sample for sample in samples if sample.label not in index]:
             raise ValueError(
@@ -62,7 +77,7 @@ class LabelledImages(Dataset):
         self.labels = [index[sample.label] for sample in samples]
         self.metainfo = {"classes": list(classes)}
         self.size, self.crop_share, self.augment = size, crop_share, augment
-        self.transform = image_transform(size, crop_share, augment)
+        self.transform = image_transform(size, crop_share, augment, interpolation)
         self.cache: dict[int, Tensor] | None = {} if cache else None
         if cache and augment != "none":
             raise ValueError(f"cache=True would freeze augment={augment!r}: set cache=False")
