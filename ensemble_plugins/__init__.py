@@ -1,8 +1,37 @@
 """The gain of an ensemble at the inference cost of one model.
 
 Import the subpackage for your host: ``classification`` (timm), ``retrieval``
-(pytorch-metric-learning) or ``detection`` (mmdet). This module imports none of them.
+(pytorch-metric-learning) or ``detection`` (mmdet). This module imports none of them: each of its
+functions imports its host when it is called.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ensemble_plugins.api.merging import distil
+    from ensemble_plugins.api.models import export, load
+    from ensemble_plugins.api.runs import compare, train
+    from ensemble_plugins.core.averaging import average
+
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = ["__version__", "average", "compare", "distil", "export", "load", "train"]
+
+_HOMES = {
+    "average": "core.averaging",
+    "compare": "api.runs",
+    "distil": "api.merging",
+    "export": "api.models",
+    "load": "api.models",
+    "train": "api.runs",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from hypothesis import settings
 from PIL import Image
 
+import ensemble_plugins
 from ensemble_plugins.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -83,7 +85,7 @@ def demo_run(tmp_path_factory):
             folder = tmp_path_factory.mktemp(job)
             epochs = "train_cfg.max_epochs=" + ("8" if job == "classification" else "3")
             arguments = ["train", f"{job}/demo", "--work-dir", str(folder), "--cfg-options", epochs]
-            assert main(arguments) == 0
+            assert main([*arguments, "--device", "cpu"]) == 0
             runs[job] = folder
         return runs[job]
 
@@ -155,3 +157,35 @@ def two_threads():
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def tiny(cli, tmp_path, write_classes):
+    """Return a function that trains on a few images, in seconds, and returns the metrics."""
+    write_classes(tmp_path / "data", classes=4, images=12)
+
+    def train(work_dir="run", *, job="classification", options=None, **arguments):
+        options = {"train_cfg.max_epochs": 1, "amp": False, **(options or {})}
+        if job == "classification":
+            options = {"train_dataloader.batch_size": 8, **options}
+        arguments = {"data": "data", "device": "cpu", "work_dir": work_dir, **arguments}
+        return ensemble_plugins.train(f"{job}/demo", cfg_options=options, **arguments)
+
+    return train
+
+
+@pytest.fixture
+def room_for():
+    """Return a context in which no file can grow past a size, as on a disk that fills up."""
+    resource = pytest.importorskip("resource")
+
+    @contextmanager
+    def limit(size):
+        before = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+    return limit

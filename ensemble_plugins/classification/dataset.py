@@ -32,7 +32,7 @@ def read_splits(
     return {"trainval": training, "train": train, "val": val, "test": test, "all": everything}
 
 
-@DATASETS.register_module(force=True)
+@DATASETS.register_module()
 class ClassFolders(LabelledImages):
     """A folder per class, or a list of paths and labels. docs/formats.md gives the layouts."""
 

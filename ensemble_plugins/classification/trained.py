@@ -1,11 +1,13 @@
-"""A classifier rebuilt from a checkpoint of ours, or of timm's ``train.py``."""
+"""A classifier rebuilt from a checkpoint of ours or of timm's ``train.py``, or from an export."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import timm
 from timm.data import resolve_data_config
 
-from ensemble_plugins.classification.components import TimmClassifier
+from ensemble_plugins.classification.model import TimmClassifier
 from ensemble_plugins.classification.task import ensemble_weights
 from ensemble_plugins.engine.checkpoint import Checkpoint
 from ensemble_plugins.engine.networks import create_network, without_sources
@@ -26,7 +28,8 @@ def _from_runner(checkpoint: Checkpoint) -> Trained:
     checkpoint.load_into(model)
     images = checkpoint.config["test_dataloader"]["dataset"]
     args = {"img_size": images["size"], "crop_pct": images.get("crop_share", 1.0)}
-    args |= {"interpolation": "bicubic", "crop_mode": "center"}
+    args |= {"interpolation": images.get("interpolation", "bicubic"), "crop_mode": "center"}
+    args |= checkpoint.meta.get("preprocessing", {})
     return Trained(
         model.network, checkpoint.classes, resolve_data_config(args, model=model.network)
     )
@@ -38,7 +41,8 @@ def _from_timm(checkpoint: Checkpoint) -> Trained:
     channels = args.get("in_chans") or (args.get("input_size") or [None])[0]
     kwargs = {"num_classes": args.get("num_classes"), "in_chans": channels}
     kwargs |= {"global_pool": args.get("gp"), **without_sources(args)["model_kwargs"]}
-    network = create_network(args.get("model", content["arch"]), False, **kwargs)
+    size = tuple(args["input_size"][1:]) if args.get("input_size") else args.get("img_size")
+    network = create_network(args.get("model", content["arch"]), False, image_size=size, **kwargs)
     suffix = "_ema" if "state_dict_ema" in content else ""  # what train.py ranks checkpoints by
     weights = content[f"state_dict{suffix}"]
     if task_state := content.get(f"task_state{suffix}"):
@@ -46,6 +50,16 @@ def _from_timm(checkpoint: Checkpoint) -> Trained:
     checkpoint.load_into(network, weights)
     classes = [str(number) for number in range(network.num_classes)]  # train.py stores no names
     return Trained(network, classes, resolve_data_config(args, model=network))
+
+
+def load_exported(folder: Path) -> Trained:
+    """Load an export as a user of stock timm does."""
+    try:
+        network = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    except Exception as error:  # timm, json and safetensors each have their own
+        raise ValueError(f"cannot open the export {folder} ({error}): export again") from error
+    classes = network.pretrained_cfg["label_names"]
+    return Trained(network, classes, resolve_data_config(model=network))
 
 
 def load_trained(checkpoint: Checkpoint) -> Trained:

@@ -1,47 +1,34 @@
 """One function for each command. Imports are local, so a command loads only what it needs."""
 
-import json
 import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, redirect_stdout
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ensemble_plugins.cli.allocator import keep_freed_memory
 from ensemble_plugins.cli.doctor import print_diagnosis
 from ensemble_plugins.cli.scripts import run_script
-from ensemble_plugins.io.atomic import require_unused
+from ensemble_plugins.io.atomic import require_unused, to_json
 from ensemble_plugins.io.shipped import describe, find_config, shipped_configs
-
-if TYPE_CHECKING:
-    from ensemble_plugins.engine.job import Job
-
-
-def _job(name: str) -> "Job":
-    return import_module(f"ensemble_plugins.{name}.job")
 
 
 def _device(args: Namespace) -> str:
     from ensemble_plugins.engine.machine import choose_device
 
-    return choose_device(args.device)
+    device = choose_device(args.device)
+    if device == "cpu":
+        keep_freed_memory()
+    return device
 
 
-def _prepare(args: Namespace, suffix: str = "") -> tuple["Job", Any, Path, str]:
-    """Return the job, its config with the data attached, the work directory and the device."""
-    path = find_config(args.config)
-    from ensemble_plugins.engine.config import load_config
-    from ensemble_plugins.engine.machine import join_ranks
-    from ensemble_plugins.engine.run import attach_data
-
-    config = load_config(args.config, args.cfg_options)
-    job, device = _job(config.job), _device(args)
-    join_ranks(device)
-    work_dir = args.work_dir or Path("work_dirs", config.job, path.stem + suffix)
-    attach_data(job, config, args.data, work_dir)
-    return job, config, work_dir, device
+def _run_arguments(args: Namespace) -> dict[str, Any]:
+    """Return the flags as the keywords of the function of the same name."""
+    find_config(args.config)  # a mistyped name need not wait for torch
+    flags = {name: value for name, value in vars(args).items() if name != "command"}
+    return flags | {"device": _device(args)}
 
 
 def _hosts_aside() -> AbstractContextManager[Any]:
@@ -55,7 +42,7 @@ def _is_first_rank() -> bool:
 
 def _print_result(result: dict[str, Any], written: Path | None = None) -> None:
     if _is_first_rank():
-        print(json.dumps(result, indent=2))
+        print(to_json(result, indent=2))
         if written:
             print(f"Results are in {written}", file=sys.stderr)
 
@@ -66,45 +53,37 @@ def _print_records(
     if folder:
         require_unused(folder)
     for number, record in enumerate(records):
-        print(json.dumps(record))
+        print(to_json(record))
         if folder:  # numbered, since images in different folders can share a name
             draw(record, folder / f"{number:05d}_{Path(record['path']).stem}.png")
 
 
 def train(args: Namespace) -> None:
-    job, config, work_dir, device = _prepare(args)
-    from ensemble_plugins.engine import run
+    arguments = _run_arguments(args)
+    from ensemble_plugins.api import runs
 
-    config.randomness = {"seed": 0, **config.get("randomness", {})}
-    if args.seed is not None:
-        config.randomness.seed = args.seed
-    options = {"resume": args.resume, "overwrite": args.overwrite, "amp": args.amp}
     with _hosts_aside():
-        metrics = run.train(job, config, work_dir, device=device, **options)
-    _print_result(metrics, work_dir)
+        metrics = runs.train(**arguments)
+    _print_result(metrics, metrics.work_dir)
 
 
 def test(args: Namespace) -> None:
-    job, config, work_dir, device = _prepare(args, "_test")
-    from ensemble_plugins.engine import run
-    from ensemble_plugins.engine.checkpoint import Checkpoint
+    arguments = _run_arguments(args)
+    from ensemble_plugins.api import runs
 
-    trained = Checkpoint.read(args.checkpoint)
     with _hosts_aside():
-        metrics = run.run_test(
-            job, config, trained, work_dir, device=device, overwrite=args.overwrite
-        )
-    _print_result(metrics, work_dir)
+        metrics = runs.test(**arguments)
+    _print_result(metrics, metrics.work_dir)
 
 
 def compare(args: Namespace) -> None:
-    job, config, work_dir, device = _prepare(args, f"_compare_{args.split}")
-    from ensemble_plugins.engine.compare import compare
+    arguments = _run_arguments(args)
+    from ensemble_plugins.api import runs
     from ensemble_plugins.engine.report import table_rows, tuning_lines
 
-    options = {"seeds": args.seeds, "split": args.split, "overwrite": args.overwrite}
     with _hosts_aside():
-        comparison = compare(job, config, work_dir, device=device, tune=args.tune, **options)
+        comparison = runs.compare(**arguments)
+    work_dir = comparison.work_dir
     if _is_first_rank():
         rows = table_rows(comparison)
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -116,21 +95,24 @@ def compare(args: Namespace) -> None:
 
 
 def export(args: Namespace) -> None:
-    from ensemble_plugins.engine.checkpoint import Checkpoint
-    from ensemble_plugins.engine.export import export
+    from ensemble_plugins.api import models
 
-    checkpoint = Checkpoint.read(args.checkpoint)
-    description = export(_job(checkpoint.job), checkpoint, args.out_dir, onnx=args.onnx)
+    with _hosts_aside():
+        description = models.export(
+            args.checkpoint, args.out_dir, onnx=args.onnx, onnx_boxes=args.onnx_boxes
+        )
     _print_result(description, args.out_dir)
 
 
 def predict(args: Namespace) -> None:
-    from ensemble_plugins.engine.checkpoint import Checkpoint
+    from ensemble_plugins.api.models import load
     from ensemble_plugins.engine.draw import draw_prediction
-    from ensemble_plugins.io.images import expand_images
 
-    paths, checkpoint = expand_images(args.images), Checkpoint.read(args.checkpoint)
-    records = _job(checkpoint.job).predict(checkpoint, paths, _device(args))
+    with _hosts_aside():
+        model = load(args.checkpoint, device=_device(args))
+    if args.draw and model.job == "retrieval":
+        raise ValueError(f"{args.checkpoint} gives vectors: draw its neighbours with `search`")
+    records = model.stream(args.images, top_k=args.top_k, threshold=args.threshold, progress=True)
     _print_records(records, args.draw, draw_prediction)
 
 
@@ -145,7 +127,14 @@ def index(args: Namespace) -> None:
     from ensemble_plugins.retrieval.gallery import update_index
 
     paths = args.checkpoint, args.image_dir, args.index_dir
-    _print_result(update_index(*paths, args.factory, _device(args)), args.index_dir)
+    counts = update_index(*paths, args.factory, _device(args), add=args.add, classes=args.classes)
+    _print_result(counts, args.index_dir)
+
+
+def restore(args: Namespace) -> None:
+    from ensemble_plugins.retrieval.gallery import restore_index
+
+    _print_result(restore_index(args.index_dir), args.index_dir)
 
 
 def search(args: Namespace) -> None:

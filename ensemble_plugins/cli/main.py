@@ -1,23 +1,44 @@
 """Parsing the arguments, and turning an error into one message and an exit status."""
 
+import logging
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 from ensemble_plugins.cli import commands
 from ensemble_plugins.cli.doctor import import_advice
 from ensemble_plugins.cli.parser import build_parser
 
 
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Show this package's warnings alone, each once and in one line."""
+    shown = set()
+
+    def once(message: Any, *args: Any, **kwargs: Any) -> str:
+        is_new = str(message) not in shown and os.environ.get("RANK", "0") == "0"
+        shown.add(str(message))
+        return f"ensemble-plugins: warning: {message}\n" if is_new else ""
+
+    before = warnings.formatwarning, logging.raiseExceptions
+    # On a full disk, logging would print a traceback for each line that it cannot write.
+    warnings.formatwarning, logging.raiseExceptions = once, False
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            warnings.filterwarnings("default", module="ensemble_plugins", category=UserWarning)
+            yield
+    finally:
+        warnings.formatwarning, logging.raiseExceptions = before
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     debug = os.environ.get("ENSEMBLE_PLUGINS_DEBUG")
     try:
-        with warnings.catch_warnings():
-            if not debug and args.command != "run":
-                warnings.simplefilter("ignore")
-                warnings.filterwarnings("default", module="ensemble_plugins", category=UserWarning)
+        with nullcontext() if debug or args.command == "run" else _plain_warnings():
             return getattr(commands, args.command)(args) or 0
     except KeyboardInterrupt:
         print("\nensemble-plugins: interrupted", file=sys.stderr)

@@ -15,12 +15,21 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
 
 
+def _add_classes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--classes",
+        choices=("top", "leaf"),
+        help="in nested folders, a class is a top folder (the default) or one that holds images",
+    )
+
+
 def _add_run_options(parser: argparse.ArgumentParser, *, resumes: bool = False) -> None:
     add = parser.add_argument
     add("config", help="a config file, or a name that `configs` lists")
     add("--data", type=Path, metavar="DIR", help="the data set")
     add("--work-dir", type=Path, metavar="DIR", help="for results (default: under work_dirs/)")
     add("--cfg-options", nargs="+", action="extend", default=[], metavar="K=V", help="overrides")
+    _add_classes(parser)
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--overwrite", action="store_true", help="replace earlier results")
     if resumes:
@@ -45,6 +54,9 @@ def build_parser() -> argparse.ArgumentParser:
     _add_run_options(train, resumes=True)
     train.add_argument("--seed", type=int, metavar="N", help="default: the config's, or 0")
     train.add_argument("--amp", action="store_true", help="train in mixed precision")
+    train.add_argument(
+        "--all-data", action="store_true", help="train on every labelled image, and test nothing"
+    )
 
     test = command("test", "test a checkpoint; write metrics.json")
     _add_run_options(test)
@@ -61,11 +73,17 @@ def build_parser() -> argparse.ArgumentParser:
     export = command("export", "write a model that runs without this package", computes=False)
     export.add_argument("checkpoint", type=Path)
     export.add_argument("out_dir", type=Path, help="a new or empty folder")
-    export.add_argument("--onnx", action="store_true", help="also write and check model.onnx")
+    onnx = export.add_mutually_exclusive_group()
+    onnx.add_argument("--onnx", action="store_true", help="also write and check model.onnx")
+    onnx.add_argument(
+        "--onnx-boxes", action="store_true", help="a detector's model.onnx, from image to boxes"
+    )
 
-    predict = command("predict", "print each image's label or boxes as a line of JSON")
-    predict.add_argument("checkpoint", type=Path)
+    predict = command("predict", "print each image's label, boxes or vector as a line of JSON")
+    predict.add_argument("checkpoint", type=Path, help="a checkpoint, or an export's folder")
     predict.add_argument("images", type=Path, nargs="+", metavar="IMAGE_OR_DIR")
+    predict.add_argument("--top-k", type=int, metavar="K", help="give the K best classes or boxes")
+    predict.add_argument("--threshold", type=float, metavar="S", help="drop what scores below S")
     predict.add_argument("--draw", type=Path, metavar="DIR", help="a new folder for pictures")
 
     embed = command("embed", "write the vectors of a folder's images")
@@ -80,6 +98,12 @@ def build_parser() -> argparse.ArgumentParser:
     index.add_argument(
         "--factory", help="a faiss index-factory string (default: the index's own, or exact)"
     )
+
+    index.add_argument("--add", action="store_true", help="keep the images that the gallery has")
+    _add_classes(index)
+
+    restore = command("restore", "go back to the gallery that an index kept", computes=False)
+    restore.add_argument("index_dir", type=Path)
 
     search = command("search", "print each image's nearest neighbours as a line of JSON")
     search.add_argument("index_dir", type=Path)

@@ -8,10 +8,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ensemble_plugins.io.weights import read_weights
+from ensemble_plugins.io.formats import JOBS, job_of
+from ensemble_plugins.io.weights import non_finite, read_weights
+
+__all__ = ["FORMAT_VERSION", "JOBS", "Checkpoint", "parse_config"]
 
 FORMAT_VERSION = 1
-JOBS = ("classification", "retrieval", "detection")
 
 
 class _DictCalls(ast.NodeTransformer):
@@ -84,21 +86,16 @@ class Checkpoint:
 
     @property
     def job(self) -> str:
-        if self.config.get("job") in JOBS:
-            return self.config["job"]
-        if self.config.get("default_scope") == "mmdet":
-            return "detection"
-        if "arch" in self.content:  # from timm's train.py
-            return "classification"
-        if "member_sizes" in self.content:  # a BIEREmbedder, from a PML trainer
-            return "retrieval"
+        if job := job_of(self.content, self.config):
+            return job
         raise ValueError(
             f"{self.path} does not say which model it belongs to: give a checkpoint from "
             "`ensemble-plugins train`, timm's or mmdet's train.py, or a BIEREmbedder's state dict"
         )
 
     def load_into(self, model: nn.Module, state_dict: dict[str, Tensor] | None = None) -> None:
-        """Load the weights, refusing any that are missing, left over or of another shape."""
+        """Load the weights, refusing any that are missing, left over, misshapen or not finite."""
+        by_design = non_finite(dict(model.named_buffers()))  # such as a mask
         try:
             model.load_state_dict(self.state_dict if state_dict is None else state_dict)
         except RuntimeError as error:
@@ -107,3 +104,8 @@ class Checkpoint:
                 f"{self.path} does not fit the model ({reason}): "
                 "use the config and options that it was trained with"
             ) from error
+        if bad := non_finite(model.state_dict()) - by_design:
+            raise ValueError(
+                f"{self.path} holds weights that are not finite, such as {min(bad)}: "
+                "its training diverged, so train again at a lower rate"
+            )

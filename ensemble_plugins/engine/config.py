@@ -10,6 +10,7 @@ from mmengine import Config, DictAction
 
 from ensemble_plugins.core.checks import check_choice
 from ensemble_plugins.engine.checkpoint import JOBS
+from ensemble_plugins.io.labelled import CLASS_FOLDERS
 from ensemble_plugins.io.shipped import find_config
 
 DELETE = "_delete_"
@@ -31,11 +32,11 @@ _KEYWORD_DICTS = {
     "optim_wrapper",
 }
 _KEYWORD_DICTS |= {"train_dataloader", "test_dataloader", "val_dataloader", "train_cfg"}
-_KEYWORD_DICTS |= {"dist_cfg", "ema", "env_cfg", "merge", "validate"}
+_KEYWORD_DICTS |= {"augment", "dist_cfg", "distil", "ema", "env_cfg", "merge", "validate"}
 
 
-def load_config(name: str, options: Sequence[str] = ()) -> Config:
-    """Load a shipped name or a path, and apply ``KEY=VALUE`` options."""
+def load_config(name: str, options: Sequence[str] | Mapping[str, Any] = ()) -> Config:
+    """Load a shipped name or a path, and apply ``KEY=VALUE`` options or a dictionary of them."""
     path = find_config(name)
     try:
         config = Config.fromfile(path)
@@ -44,27 +45,42 @@ def load_config(name: str, options: Sequence[str] = ()) -> Config:
     if config.get("default_scope") == "mmdet":
         config.setdefault("job", "detection")
     check_choice(f"`job` in {path}:", config.get("job"), JOBS)
-    for option in options:
-        key, equals, value = option.partition("=")
-        if not equals:
-            raise ValueError(f"--cfg-options takes KEY=VALUE, got {option!r}")
+    changes = list(options.items() if isinstance(options, Mapping) else map(_parse, options))
+    for key, value in changes:
         _check_key(config, key)
-        section = key.partition(".")[0]
-        if section in _KEYWORD_DICTS and not isinstance(config.get(section, {}), dict):
-            config.pop(section)  # `merge = None` takes `merge.members=4`
+        _open_sections(config, key)
         try:
-            config.merge_from_dict({key: DictAction._parse_iterable(value)})
+            config.merge_from_dict({key: str(value) if isinstance(value, Path) else value})
         except (AssertionError, KeyError, TypeError) as error:
-            raise ValueError(f"cannot apply the option {option!r}: {error}") from error
+            raise ValueError(f"cannot apply the option {key}={value!r}: {error}") from error
     # A config that inherits from one of mmdet's keeps its `data_root`, though no data set uses it.
     roots = data_roots(config)
-    overruled = any(option.startswith("data_root=") for option in options)
+    overruled = any(key == "data_root" for key, _ in changes)
     if roots and all(root and Path(root).exists() for root in roots) and not overruled:
         if len(roots) > 1:
             config.pop("data_root", None)
         elif config.get("data_root"):
             config.data_root = roots.pop()
     return config
+
+
+def _parse(option: str) -> tuple[str, Any]:
+    key, equals, value = option.partition("=")
+    if not equals:
+        raise ValueError(f"--cfg-options takes KEY=VALUE, got {option!r}")
+    try:
+        return key, DictAction._parse_iterable(value)
+    except AssertionError as error:
+        raise ValueError(f"cannot apply the option {option!r}: {error}") from error
+
+
+def _open_sections(node: Any, key: str) -> None:
+    """Let ``merge = None`` take ``merge.members=4``, and ``augment = "flip"`` a keyword."""
+    for part in key.split(".")[:-1]:
+        if part in _KEYWORD_DICTS and not isinstance(node.get(part, {}), dict | list):
+            node.pop(part)
+        if not isinstance(node := node.get(part), dict):
+            return
 
 
 def _check_key(config: Config, key: str) -> None:
@@ -137,6 +153,17 @@ def set_data_root(config: Config, data: Path) -> None:
         for node in nested_dicts(config.get(f"{stage}_evaluator")):
             if old and Path(node.get("ann_file") or "").is_relative_to(old):
                 node["ann_file"] = str(config.data_root / Path(node["ann_file"]).relative_to(old))
+
+
+def set_class_folders(config: Config, which: str) -> None:
+    """Apply ``--classes`` to every data set."""
+    check_choice("--classes", which, CLASS_FOLDERS)
+    if config.job == "detection":
+        raise ValueError("--classes is for folders of labelled images: a detector's are annotated")
+    for stage in ("train", "val", "test"):
+        for node in nested_dicts(config.get(f"{stage}_dataloader")):
+            if "split" in node:
+                node["class_folders"] = which
 
 
 def validates_on_test_data(config: Config) -> bool:

@@ -20,7 +20,7 @@ def draw_prediction(record: dict[str, Any], path: Path) -> None:
         box = [zoom * value for value in item.get("box", (2, 2))]
         if "box" in item:
             canvas.rectangle(box, outline="lime", width=2)
-        text = f"{item['label']} {item['score']:.2f}"
+        text = f"{item['label'] or '?'} {item['score']:.2f}"
         canvas.text((box[0], box[1]), text, "white", font, stroke_width=2, stroke_fill="black")
     with staged(path) as scratch:
         image.save(scratch)

@@ -1,20 +1,33 @@
 """Exporting a checkpoint, and proving that the export computes the same."""
 
+import hashlib
+import io
+import json
 import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import ExifTags, Image
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ensemble_plugins import __version__
 from ensemble_plugins.engine.checkpoint import Checkpoint
 from ensemble_plugins.engine.job import Job
+from ensemble_plugins.engine.portable import follow_input_device
+from ensemble_plugins.engine.records import record_difference
 from ensemble_plugins.io.atomic import require_unused, staged, write_json
+from ensemble_plugins.io.formats import JOBS, is_bare_embedder
+from ensemble_plugins.io.images import read_image
 
 FORMAT_VERSION = 1
 TOLERANCE = 1e-4
+DESCRIPTION = "export.json"
+_WEIGHTS = ("model.safetensors", "model.pth", "model.pt2")
 
 
 def largest_difference(expected: Any, actual: Any) -> float:
@@ -32,7 +45,9 @@ def write_program(network: nn.Module, inputs: Tensor, folder: Path) -> float:
     """Write ``model.pt2``, which torch alone can run, and return its largest difference."""
     shapes = ({0: torch.export.Dim.AUTO},)
     program = torch.export.export(network, (inputs,), dynamic_shapes=shapes)
-    torch.export.save(program, folder / "model.pt2")
+    follow_input_device(program)
+    torch.export.save(program, buffer := io.BytesIO())  # on a full disk, torch's writer aborts
+    (folder / "model.pt2").write_bytes(buffer.getbuffer())
     inputs = _other_batch(inputs)
     loaded = torch.export.load(folder / "model.pt2").module()
     return largest_difference(network(inputs), loaded(inputs))
@@ -41,7 +56,6 @@ def write_program(network: nn.Module, inputs: Tensor, folder: Path) -> float:
 def _export_onnx(network: nn.Module, inputs: Tensor, path: Path) -> float:
     import onnxruntime
 
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     torch.onnx.export(
         network,
         (inputs,),
@@ -57,27 +71,112 @@ def _export_onnx(network: nn.Module, inputs: Tensor, path: Path) -> float:
     return largest_difference(network(inputs), session.run(None, {"input": inputs.numpy()}))
 
 
+@contextmanager
+def _quiet(name: str) -> Iterator[None]:
+    logger = logging.getLogger(name)
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def _photo() -> Image.Image:
+    """Return a portrait that is not square, read from a JPEG file that holds it on its side."""
+    from skimage.data import astronaut
+
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    stored = Image.fromarray(astronaut()[:320, 100:340]).transpose(Image.Transpose.ROTATE_90)
+    with tempfile.TemporaryDirectory() as folder, staged(Path(folder, "photo.jpg")) as path:
+        stored.save(path, exif=exif)
+        return read_image(path)
+
+
+def _image_difference(job: Job, checkpoint: Checkpoint, folder: Path) -> dict[str, float]:
+    """Send a photo through the checkpoint and the export, each with its own preprocessing."""
+    if is_bare_embedder(checkpoint.content):
+        return {}
+    try:
+        predictors = [job.predictor(source, "cpu") for source in (checkpoint, folder)]
+    except NotImplementedError:  # a network whose input is no photo
+        return {}
+    photo = _photo()
+    return {"image": record_difference(*(predict(photo) for predict in predictors))}
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    """Return an export's ``export.json``, once its version and its weights' checksums hold."""
+    path = folder / DESCRIPTION
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"{folder} has no {DESCRIPTION}: give a checkpoint such as final.pth, "
+            "or a folder that `export` wrote"
+        )
+    try:
+        description = json.loads(path.read_bytes())
+        version, job = description["format_version"], description.get("job")
+        digests = dict(description.get("sha256", {}))
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged ({error}): export again") from None
+    if version != FORMAT_VERSION or job not in JOBS:
+        raise ValueError(
+            f"{folder} is a {job} export of format version {version!r}, and this release reads "
+            f"version {FORMAT_VERSION}: upgrade ensemble-plugins"
+        )
+    for name in digests.keys() & _WEIGHTS:
+        if not (folder / name).is_file() or _digest(folder / name) != digests[name]:
+            raise ValueError(f"{folder / name} is missing, damaged or replaced: export again")
+    return description
+
+
+def _require_close(differences: dict[str, float], checkpoint: Checkpoint) -> None:
+    for target, difference in differences.items():
+        if not difference <= TOLERANCE:
+            raise ValueError(
+                f"the {target} export differs from {checkpoint.path} by {difference:.2g}, "
+                "so nothing was written. Check that training did not diverge"
+            )
+
+
 @torch.no_grad()
-def export(job: Job, checkpoint: Checkpoint, folder: Path, *, onnx: bool) -> dict[str, Any]:
+def export(
+    job: Job, checkpoint: Checkpoint, folder: Path, *, onnx: bool, onnx_boxes: bool = False
+) -> dict[str, Any]:
     """Write the export into ``folder``, which must be new or empty, and describe it."""
     require_unused(folder)
-    with staged(folder) as scratch:
+    export_boxes = getattr(job, "export_boxes", None)
+    if onnx_boxes and export_boxes is None:
+        raise ValueError(f"--onnx-boxes is for a detector: use --onnx for {checkpoint.path}")
+    if onnx and onnx_boxes:
+        raise ValueError("--onnx and --onnx-boxes both write model.onnx: choose one")
+    with staged(folder) as scratch, _quiet("torch.onnx"):
         scratch.mkdir()
         differences = {"host": job.export(checkpoint, scratch)}
+        _require_close(differences, checkpoint)
         if onnx:
             differences["onnx"] = _export_onnx(*job.deployed(checkpoint), scratch / "model.onnx")
-        for target, difference in differences.items():
-            if not difference <= TOLERANCE:
-                raise ValueError(
-                    f"the {target} export differs from {checkpoint.path} by {difference:.2g}, "
-                    "so nothing was written. Check that training did not diverge"
-                )
+        elif onnx_boxes and export_boxes:
+            differences["onnx"] = export_boxes(checkpoint, scratch / "model.onnx")
+        files = sorted(path for path in scratch.iterdir() if path.is_file())
         description = {
             "format_version": FORMAT_VERSION,
             "ensemble_plugins_version": __version__,
             "job": checkpoint.job,
-            "files": sorted(path.name for path in scratch.iterdir()),
+            "files": [path.name for path in files],
+            "sha256": {path.name: _digest(path) for path in files if path.name in _WEIGHTS},
             "largest_difference": differences,
         }
-        write_json(scratch / "export.json", description)
+        write_json(scratch / DESCRIPTION, description)
+        differences |= _image_difference(job, checkpoint, scratch)
+        _require_close(differences, checkpoint)
+        write_json(scratch / DESCRIPTION, description)
+        for path in files:  # safetensors writes for the owner alone, whatever the umask
+            path.chmod((scratch / DESCRIPTION).stat().st_mode & 0o777)
     return description

@@ -1,32 +1,47 @@
 """mmengine's Runner with quiet logs, progress, and checkpoints that are safe to open."""
 
 import logging
-import math
 import time
 import uuid
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from mmengine import Config
-from mmengine.dist import is_main_process
+from mmengine.dist import get_rank, is_main_process
 from mmengine.hooks import Hook
+from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner, set_random_seed
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from ensemble_plugins import __version__
 from ensemble_plugins.engine.checkpoint import FORMAT_VERSION, Checkpoint
+from ensemble_plugins.engine.divergence import DivergedError, DivergenceHook
+from ensemble_plugins.engine.start import is_built_in, place_start
+from ensemble_plugins.engine.validation import BEST_WEIGHTS, add_validation
 from ensemble_plugins.io.atomic import staged
 from ensemble_plugins.io.progress import Progress
 from ensemble_plugins.io.weights import plain, without_history
 
+__all__ = ["FINAL", "LAST", "DivergedError", "ProgressHook", "QuietRunner", "ResumableHook"]
+__all__ += ["build_runner"]
+
 LAST, FINAL = "last.pth", "final.pth"
 
 
-class DivergedError(ValueError):
-    """The training loss is no longer finite."""
+def _seed_worker(worker: int, rank: int) -> None:
+    # torch draws a worker's seed from the main stream, which differs from epoch to epoch.
+    set_random_seed(hash((torch.initial_seed(), rank)) % 2**31)
 
 
 class QuietRunner(Runner):
     """Keeps the full log in the work directory, and reads checkpoints without running code."""
+
+    @property
+    def plain_model(self) -> nn.Module:
+        return self.model.module if is_model_wrapper(self.model) else self.model
 
     def build_logger(self, *args: Any, **kwargs: Any) -> logging.Logger:
         logger = super().build_logger(*args, **kwargs)
@@ -35,12 +50,57 @@ class QuietRunner(Runner):
                 handler.setLevel(logging.ERROR)
         return logger
 
+    @staticmethod
+    def build_dataloader(dataloader: Any, *args: Any, **kwargs: Any) -> DataLoader:
+        """Start and seed the workers anew for each epoch.
+
+        mmengine gives them the same seed every time. A persistent worker would carry its stream
+        over, which a resumed run cannot repeat, and would miss what a hook tells the data set.
+        """
+        if not isinstance(dataloader, dict):
+            return dataloader
+        loader = Runner.build_dataloader(
+            {**dataloader, "persistent_workers": False}, *args, **kwargs
+        )
+        if "worker_init_fn" not in dataloader:
+            loader.worker_init_fn = partial(_seed_worker, rank=get_rank())
+        return loader
+
+    def build_evaluator(self, evaluator: Any) -> Any:
+        built = super().build_evaluator(evaluator)
+        for metric in built.metrics:
+            # The ranks' results would meet in the current directory, which machines may not share.
+            if getattr(metric, "collect_device", None) == "cpu" and metric.collect_dir is None:
+                metric.collect_dir = str(Path(self.log_dir, "gathering"))
+        return built
+
+    @cached_property
+    def _start(self) -> tuple[nn.Module, dict[str, Tensor]] | None:
+        source = self._load_from
+        if self._resume or source is None or is_built_in(self.cfg, source):
+            return None
+        return place_start(self.plain_model, source)
+
+    def build_train_loop(self, loop: Any) -> Any:
+        self._start  # noqa: B018 - read now, so that a file that does not fit fails early
+        return super().build_train_loop(loop)
+
+    def load_or_resume(self) -> None:
+        if self._resume or self._has_loaded:
+            super().load_or_resume()
+        elif self._start:
+            (part, weights), self._start = self._start, None
+            part.load_state_dict(weights, strict=False)
+            whole = {"meta": {}, "state_dict": self.plain_model.state_dict()}
+            self.call_hook("after_load_checkpoint", checkpoint=whole)
+            self._has_loaded = part is self.plain_model  # or else a head is still to be started
+
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        if not self._resume:  # load_from: a partial load, perhaps from a URL
+        if not self._resume:
             return super().load_checkpoint(filename, *args, **kwargs)
         checkpoint = Checkpoint.read(filename)
         self.call_hook("after_load_checkpoint", checkpoint=checkpoint.content)
-        checkpoint.load_into(self.model.module if self.distributed else self.model)
+        checkpoint.load_into(self.plain_model)
         self._has_loaded = True
         return checkpoint.content
 
@@ -84,6 +144,11 @@ class ResumableHook(Hook):
             ensemble_plugins_version=__version__,
             train_seconds=self.train_seconds,
         )
+        if isinstance(preprocessing := getattr(runner.plain_model, "preprocessing", None), dict):
+            checkpoint["meta"]["preprocessing"] = preprocessing
+        if "optimizer" not in checkpoint and BEST_WEIGHTS in checkpoint:  # final.pth
+            checkpoint["state_dict"] = checkpoint.pop(BEST_WEIGHTS)
+            checkpoint.pop("ema_state_dict", None)
         checkpoint["message_hub"] = without_history(checkpoint["message_hub"])
         for key in checkpoint.keys() & {"meta", "optimizer", "param_schedulers"}:
             checkpoint[key] = plain(checkpoint[key])
@@ -99,24 +164,17 @@ class ResumableHook(Hook):
 
 
 class ProgressHook(Hook):
-    """Shows progress, and stops a run whose loss is no longer finite."""
+    """Shows progress."""
 
     def __init__(self, title: str) -> None:
         self.title = title
         self.shown: Progress | None = None
-        self.bad_steps = 0
 
     def before_train(self, runner: Runner) -> None:
         self.shown = Progress(f"train {self.title}", runner.max_iters, runner.iter)
 
     def after_train_iter(self, runner: Runner, batch_idx: int, **kwargs: Any) -> None:
         loss = runner.message_hub.get_scalar("train/loss")
-        # Mixed precision skips a few overflowing steps by design.
-        self.bad_steps = 0 if math.isfinite(loss.current()) else self.bad_steps + 1
-        if self.bad_steps == 20:
-            raise DivergedError(
-                f"training diverged by step {runner.iter}: lower optim_wrapper.optimizer.lr"
-            )
         if self.shown:
             self.shown.update(runner.iter + 1, f"loss {loss.mean(20):.3f}")
 
@@ -136,7 +194,11 @@ def build_runner(config: Config, title: str) -> Runner:
     # mmengine keeps loggers and message hubs by name, for the life of the process.
     config.experiment_name = uuid.uuid4().hex[:8]
     config.default_hooks = {"checkpoint": None, **config.get("default_hooks", {})}
+    validation = add_validation(config)
     runner = QuietRunner.from_cfg(config)
+    if validation:
+        runner.register_hook(validation)
+    runner.register_hook(DivergenceHook())
     runner.register_hook(ResumableHook(config.get("checkpoint_seconds", 60)))
     if is_main_process():
         runner.register_hook(ProgressHook(title), "LOW")

@@ -1,13 +1,41 @@
 """Writes that either happen whole or leave what was there."""
 
+import errno
 import json
+import math
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+# Libraries in C and Rust pass the system's words on without its number. NumPy has its own.
+_NO_ROOM = re.compile(
+    "|".join(os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+    + r"|\d+ requested and \d+ written"
+)
+_SCRATCH = ".partial-"
+
+
+class FullDiskError(OSError):
+    """There was no room to write a file."""
+
+
+@contextmanager
+def naming_full_disk(path: Path) -> Iterator[None]:
+    """Report a write that found no room by ``path``, unless a file is already named."""
+    try:
+        yield
+    except Exception as error:
+        named = isinstance(error, FullDiskError) and _SCRATCH not in str(error)
+        if named or not (found := _NO_ROOM.search(str(error))):
+            raise
+        raise FullDiskError(
+            f"cannot write {path} ({found[0]}): free some space, or write elsewhere"
+        ) from error
 
 
 @contextmanager
@@ -17,13 +45,14 @@ def staged(path: Path) -> Iterator[Path]:
     Write a file there to replace a file. A folder can only take the place of an empty one.
     """
     path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=path.parent))
-    try:
-        yield scratch / path.name
-        os.replace(scratch / path.name, path)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    with naming_full_disk(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=path.parent))
+        try:
+            yield scratch / path.name
+            os.replace(scratch / path.name, path)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -31,8 +60,21 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
+def _without_nan(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nan(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Return strict JSON, in which a measure that is not defined is null."""
+    return json.dumps(_without_nan(value), indent=indent)
+
+
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2) + "\n")
+    write_text(path, to_json(value, indent=2) + "\n")
 
 
 def require_unused(path: Path) -> None:

@@ -1,57 +1,118 @@
 """Finding image files, and reading each as the picture a person sees."""
 
 import os
+import struct
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 MAX_PIXELS = 80_000_000
+MAX_ASPECT = 1000
 EXTENSIONS = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff"}
     | {".webp"}
 )
 
 
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_OVERSHOOT = 0.1  # of the range, as resampling leaves it in a float image
+
+
+def _check_size(image: Image.Image) -> None:
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    # Scaling the short side up to a network's size would fill the memory.
+    if max(image.size) > MAX_ASPECT * min(image.size):
+        raise ValueError(
+            f"at {image.width} x {image.height}, one side is over {MAX_ASPECT:,} times the other"
+        )
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(path)
-        with image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
+        # Given a name, Pillow maps an uncompressed TIFF into memory and ignores its orientation.
+        with open(path, "rb") as file:
+            with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+                image = Image.open(file)
+            _check_size(image)
             yield image
     except Image.DecompressionBombError:
         raise ValueError(f"{path} has more than {MAX_PIXELS:,} pixels: scale it down") from None
     except FileNotFoundError:
         raise FileNotFoundError(f"no image at {path}") from None
-    except (OSError, SyntaxError) as error:
-        raise ValueError(f"cannot read the image {path} ({error}): replace or remove it") from None
+    except Exception as error:  # the decoders have no one exception for a damaged file
+        known = not isinstance(error, Image.UnidentifiedImageError)
+        reason = (str(error) or type(error).__name__) if known else "not a known format"
+        raise ValueError(f"cannot read the image {path} ({reason}): replace or remove it") from None
+
+
+def _orientation(image: Image.Image) -> Any:
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, TypeError, ValueError, struct.error):  # a viewer ignores broken EXIF too
+        return None
 
 
 def image_size(path: Path) -> tuple[int, int]:
     """Return the width and height that ``read_image`` gives, from the header alone."""
     with _opened(path) as image:
-        on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        already_turned = ExifTags.Base.Orientation in getattr(image, "tag_v2", ())  # a TIFF
+        on_its_side = _orientation(image) in (5, 6, 7, 8) and not already_turned
         return image.size[::-1] if on_its_side else image.size
+
+
+def _white_level(values: np.ndarray) -> int:
+    """Return the value that means white in a 32-bit image, whose file does not say."""
+    low, high = float(values.min()), float(values.max())
+    whole = values.dtype.kind != "f" or bool((values == np.rint(values)).all())
+    for white in (1, 255, 65535) if values.dtype.kind == "f" else (255, 65535):
+        if high <= white * (1 + _OVERSHOOT):
+            if low >= -_OVERSHOOT * min(white, high) and (white == 1 or whole or high > white / 16):
+                return white
+            break
+    raise ValueError(f"its values run from {low:g} to {high:g}, not from 0 to 1, 255 or 65,535")
+
+
+def upright_rgb(image: Image.Image) -> Image.Image:
+    """Return a picture as 8-bit RGB, upright by its EXIF rotation, with transparency over white."""
+    _check_size(image)
+    image.load()  # which turns a TIFF, and drops its tag
+    bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample)
+    has_16_bits = image.mode.startswith("I;16") or image.format in ("PNG", "PPM") or bits == (16,)
+    # ImageOps.exif_transpose also rewrites the other tags, and fails on one of the wrong type.
+    if (turn := _UPRIGHT.get(_orientation(image))) is not None:
+        image = image.transpose(turn)
+    if image.mode.startswith(("I", "F")):  # Pillow would clip them at 255
+        values = np.asarray(image)
+        white = 65535 if has_16_bits and image.mode != "F" else _white_level(values)
+        image = Image.fromarray(np.rint(values / (white / 255)).clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        paper = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(paper, image.convert("RGBA"))
+    image = image.convert("RGB")
+    image.info = {}  # so that nothing turns it a second time
+    return image
 
 
 def read_image(path: Path) -> Image.Image:
     """Read an image as 8-bit RGB, upright by its EXIF rotation, with transparency over white."""
     with _opened(path) as stored:
-        image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255
-            levels = np.rint(np.asarray(image) / 257).clip(0, 255)
-            image = Image.fromarray(levels.astype(np.uint8))
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        return image.convert("RGB")
+        return upright_rgb(stored)
 
 
 def check_image(path: Path) -> None:
@@ -59,6 +120,8 @@ def check_image(path: Path) -> None:
     with _opened(path) as image:
         image.draft(None, (1, 1))
         image.load()
+        if image.mode in ("I", "F"):
+            upright_rgb(image)
 
 
 def is_hidden(name: str) -> bool:
@@ -143,13 +206,13 @@ def list_images(folder: Path, skipped: list[str] | None = None) -> list[Path]:
     return sorted(first.values())
 
 
-def expand_images(sources: Iterable[Path]) -> list[Path]:
+def expand_images(sources: Iterable[Path], skipped: list[str] | None = None) -> list[Path]:
     """Return the given image files, and those inside the given folders."""
     paths = []
     for source in sources:
         if not source.exists():
             raise FileNotFoundError(f"no image or folder at {source}: check the path")
-        found = list_images(source) if source.is_dir() else [source]
+        found = list_images(source, skipped) if source.is_dir() else [source]
         if not found:
             raise ValueError(f"{source} holds no images ({', '.join(sorted(EXTENSIONS))})")
         paths += found

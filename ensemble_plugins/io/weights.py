@@ -1,7 +1,10 @@
 """Reading and writing ``.pth`` files without ever running code from one."""
 
 import argparse
+import io
+import zipfile
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,22 @@ class _Skipped:
 
     def __setstate__(self, state: object) -> None:
         pass
+
+
+class _Array(np.ndarray):
+    """A pickled array of numbers. NumPy's own class would also build one of raw pointers."""
+
+    def __new__(cls, *args: object) -> "_Array":
+        return np.empty(0).view(cls)
+
+    def __setstate__(self, state: Any) -> None:
+        version, shape, dtype, *data = state
+        if dtype.kind not in "biuf":
+            raise ValueError(f"an array of {dtype}")
+        super().__setstate__((version, shape, np.dtype(dtype.str), *data))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.asarray(self).__reduce_ex__(protocol)
 
 
 def _scalar(dtype: np.dtype, data: bytes) -> Any:
@@ -40,9 +59,9 @@ _ALLOWED: list[Any] = [
     (lambda *args: _scalar(*args), "numpy.core.multiarray.scalar"),
     _stand_in("mmengine.logging.history_buffer.HistoryBuffer"),
     _stand_in("builtins.getattr"),
-    _stand_in("numpy.ndarray"),
-    _stand_in("numpy._core.multiarray._reconstruct"),
-    _stand_in("numpy.core.multiarray._reconstruct"),
+    (_Array, "numpy.ndarray"),
+    (lambda *args: _Array(), "numpy._core.multiarray._reconstruct"),
+    (lambda *args: _Array(), "numpy.core.multiarray._reconstruct"),
 ]
 
 
@@ -60,12 +79,46 @@ def plain(value: Any) -> Any:
     return value
 
 
-def read_weights(path: Path) -> dict[str, Any]:
+def non_finite(weights: Mapping[str, Any], *, allow_infinite: bool = False) -> set[str]:
+    """Return the names of the tensors that hold a NaN or an infinity."""
+    return {
+        name
+        for name, value in weights.items()
+        if torch.is_tensor(value) and (value.isnan() if allow_infinite else ~value.isfinite()).any()
+    }
+
+
+def check_archive(path: Path) -> None:
+    """Refuse a zip file, such as torch writes, whose checksums fail. torch does not read them."""
+    if not zipfile.is_zipfile(path):
+        return
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for entry in archive.infolist():
+                with archive.open(entry) as file:
+                    while entry.CRC and file.read(1 << 24):  # torch can be told to write none
+                        pass
+    except Exception as error:  # zipfile has no one exception for a damaged header
+        raise ValueError(f"{path} is damaged ({error}): restore it from a copy") from error
+
+
+def _load(path: Path, map_location: Any) -> Any:
+    if path.suffix.lower() == ".safetensors":
+        from safetensors.torch import load_file
+
+        return load_file(path)
+    with torch.serialization.safe_globals(_ALLOWED):
+        return torch.load(path, map_location=map_location, weights_only=True)
+
+
+def read_weights(path: Path, map_location: Any = "cpu") -> dict[str, Any]:
     if not path.is_file():
         raise FileNotFoundError(f"no checkpoint at {path}: check the path")
+    check_archive(path)
     try:
-        with torch.serialization.safe_globals(_ALLOWED):
-            content = torch.load(path, map_location="cpu", weights_only=True)
+        content = _load(path, map_location)
+    except (ImportError, PermissionError):
+        raise
     except Exception as error:  # torch has no one exception for a damaged file
         raise ValueError(
             f"cannot open {path}: it is damaged, is not a checkpoint, or holds Python objects "
@@ -85,5 +138,6 @@ def without_history(hub: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_weights(path: Path, content: dict[str, Any]) -> None:
+    torch.save(content, buffer := io.BytesIO())  # torch's own writer hides why a write failed
     with staged(path) as scratch:
-        torch.save(content, scratch)
+        scratch.write_bytes(buffer.getbuffer())

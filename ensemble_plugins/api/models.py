@@ -1,0 +1,119 @@
+"""Using a trained model: ``load`` and ``export``."""
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from ensemble_plugins.api.jobs import job_named
+from ensemble_plugins.core.checks import check_count
+from ensemble_plugins.engine.checkpoint import Checkpoint
+from ensemble_plugins.engine.records import Predictor, is_finite, shortlisted
+from ensemble_plugins.io.images import expand_images, read_image, upright_rgb
+from ensemble_plugins.io.progress import track
+
+Picture = str | PathLike[str] | Image.Image
+
+
+def _expanded(images: Picture | Iterable[Picture]) -> list[Path | Image.Image]:
+    skipped: list[str] = []
+    expanded: list[Path | Image.Image] = []
+    for image in [images] if isinstance(images, str | PathLike | Image.Image) else images:
+        if isinstance(image, Image.Image):
+            expanded.append(image)
+        elif isinstance(image, str | PathLike):
+            expanded += expand_images([Path(image)], skipped)
+        else:
+            raise TypeError(f"give paths or PIL images, not a {type(image).__name__}")
+    for line in skipped:
+        warnings.warn(f"skipped {line}", stacklevel=1)
+    return expanded
+
+
+class Model:
+    """A classifier, embedder or detector, as ``load`` returns it. ``job`` says which."""
+
+    def __init__(self, source: Path, job: str, predictor: Predictor) -> None:
+        self.source, self.job, self._predictor = source, job, predictor
+
+    def predict(
+        self,
+        images: Picture | Iterable[Picture],
+        *,
+        top_k: int | None = None,
+        threshold: float | None = None,
+    ) -> list[dict[str, Any]]:
+        """Return the record that the ``predict`` command prints for each image.
+
+        Args:
+            images: files, folders and PIL images. The ``path`` of a PIL image's record is None.
+            top_k: how many of the best classes to list under ``top``, or of the boxes to keep.
+            threshold: the lowest score to report. A ``label`` that scores less becomes None.
+        """
+        return list(self.stream(images, top_k=top_k, threshold=threshold))
+
+    def stream(
+        self,
+        images: Picture | Iterable[Picture],
+        *,
+        top_k: int | None = None,
+        threshold: float | None = None,
+        progress: bool = False,
+    ) -> Iterator[dict[str, Any]]:
+        """Yield the records of ``predict`` one at a time."""
+        if top_k is not None:
+            check_count("top-k", top_k)
+        if threshold is not None and not math.isfinite(threshold):
+            raise ValueError(f"the threshold must be a finite number, got {threshold!r}")
+        if self.job == "retrieval" and (top_k, threshold) != (None, None):
+            raise ValueError(f"{self.source} gives vectors, which have no top-k or threshold")
+        items = _expanded(images)
+        for item in track(items, "predict", len(items)) if progress else items:
+            path = str(item) if isinstance(item, Path) else None
+            yield {"path": path, **shortlisted(self._answer(item), top_k, threshold)}
+
+    def _answer(self, item: Path | Image.Image) -> dict[str, Any]:
+        image = read_image(item) if isinstance(item, Path) else upright_rgb(item)
+        try:
+            record = self._predictor(image)
+        except Exception as error:  # the hosts' resizing steps raise anything on an odd shape
+            reason = str(error).strip().partition("\n")[0]
+            size = f"{image.width} x {image.height} pixels"
+            raise ValueError(f"cannot predict on {item}, of {size}: {reason}") from error
+        if not is_finite(record):
+            raise ValueError(
+                f"{self.source} gives numbers that are not finite on {item}: its training diverged"
+            )
+        return record
+
+
+def load(source: str | Path, *, device: str | None = None) -> Model:
+    """Open a checkpoint or an export's folder, on ``device`` or else on a GPU if there is one."""
+    from ensemble_plugins.engine.export import read_description
+    from ensemble_plugins.engine.machine import choose_device
+    from ensemble_plugins.engine.process import left_as_it_was
+
+    path, device = Path(source), choose_device(device)
+    with left_as_it_was():
+        if path.is_dir():
+            job = read_description(path)["job"]
+            return Model(path, job, job_named(job).predictor(path, device))
+        trained = Checkpoint.read(path)
+        return Model(path, trained.job, job_named(trained.job).predictor(trained, device))
+
+
+def export(
+    checkpoint: str | Path, out_dir: str | Path, *, onnx: bool = False, onnx_boxes: bool = False
+) -> dict[str, Any]:
+    """Write a model that runs without this package, and return its ``export.json``."""
+    from ensemble_plugins.engine import export as exporting
+    from ensemble_plugins.engine.process import left_as_it_was
+
+    with left_as_it_was():
+        trained = Checkpoint.read(checkpoint)
+        job = job_named(trained.job)
+        return exporting.export(job, trained, Path(out_dir), onnx=onnx, onnx_boxes=onnx_boxes)
