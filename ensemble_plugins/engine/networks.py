@@ -5,6 +5,7 @@ from typing import Any
 
 import timm
 import torch
+from timm.models import get_deprecated_models
 from torch import Tensor
 
 from ensemble_plugins.engine import start
@@ -30,17 +31,21 @@ def classifier_names(name: str) -> tuple[str, ...]:
     return _names(getattr(_stock_config(name), "classifier", None))
 
 
-def has_fixed_size(name: str, kwargs: dict[str, Any]) -> bool:
-    """Whether a timm model takes only the size of image that it was built for."""
-    resizes = kwargs.get("dynamic_img_size") or kwargs.get("use_naflex")
-    return getattr(_stock_config(name), "fixed_input_size", False) and not resizes
+def fixed_size(name: str, kwargs: dict[str, Any]) -> int | None:
+    """Return a timm model's default side, if it takes only the size that it was built for."""
+    stock, resizes = _stock_config(name), kwargs.get("dynamic_img_size") or kwargs.get("use_naflex")
+    return stock.input_size[-1] if stock and stock.fixed_input_size and not resizes else None
 
 
 def _stock_config(name: str) -> Any:
     if not timm.is_model(name):
         hints = ", ".join(difflib.get_close_matches(name, timm.list_models()))
         raise ValueError(f"unknown timm model {name!r}: try {hints or 'timm.list_models()'}")
-    return timm.get_pretrained_cfg(name.partition(".")[0])
+    try:
+        return timm.get_pretrained_cfg(get_deprecated_models().get(name, name))
+    except RuntimeError as error:  # an unknown tag
+        known = ", ".join(timm.list_pretrained(f"{name.partition('.')[0]}.*"))
+        raise ValueError(f"unknown timm model {name!r}: try {known or 'no tag'}") from error
 
 
 def _inside(weights: dict[str, Tensor], name: str) -> dict[str, Tensor]:
@@ -82,7 +87,7 @@ def create_network(
     A network that is built for one size of image, such as a ViT, is built for ``image_size``.
     The keyword ``start_from`` names a file whose weights take the place of the pretrained ones.
     """
-    if has_fixed_size(name, kwargs) and image_size is not None:
+    if fixed_size(name, kwargs) and image_size is not None:
         kwargs.setdefault("img_size", image_size)
     if (source := kwargs.pop(start.KEYWORD, None)) and pretrained:
         return _started_from(source, name, kwargs).to(memory_format=torch.channels_last)

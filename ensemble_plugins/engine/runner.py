@@ -18,15 +18,13 @@ from torch.utils.data import DataLoader
 
 from ensemble_plugins import __version__
 from ensemble_plugins.engine.checkpoint import FORMAT_VERSION, Checkpoint
-from ensemble_plugins.engine.divergence import DivergedError, DivergenceHook
+from ensemble_plugins.engine.divergence import DivergedError as DivergedError
+from ensemble_plugins.engine.divergence import DivergenceHook
 from ensemble_plugins.engine.start import is_built_in, place_start
 from ensemble_plugins.engine.validation import BEST_WEIGHTS, add_validation
 from ensemble_plugins.io.atomic import staged
 from ensemble_plugins.io.progress import Progress
 from ensemble_plugins.io.weights import plain, without_history
-
-__all__ = ["FINAL", "LAST", "DivergedError", "ProgressHook", "QuietRunner", "ResumableHook"]
-__all__ += ["build_runner"]
 
 LAST, FINAL = "last.pth", "final.pth"
 
@@ -84,6 +82,18 @@ class QuietRunner(Runner):
     def build_train_loop(self, loop: Any) -> Any:
         self._start  # noqa: B018 - read now, so that a file that does not fit fails early
         return super().build_train_loop(loop)
+
+    def train(self) -> nn.Module:
+        try:
+            return super().train()
+        except (AssertionError, RuntimeError) as error:
+            if self.iter or isinstance(error, NotImplementedError):
+                raise
+            reason = str(error).strip().partition("\n")[0] or type(error).__name__
+            raise ValueError(
+                f"the model cannot take its first batch ({reason}): "
+                "check that the size of the images and of the batch suit it"
+            ) from error
 
     def load_or_resume(self) -> None:
         if self._resume or self._has_loaded:

@@ -54,7 +54,8 @@ def plan_start(config: Config) -> None:
 
 
 def is_built_in(config: Config, source: str) -> bool:
-    return (config.model.get("model_kwargs") or {}).get(KEYWORD) == source
+    given = (config.model.get("model_kwargs") or {}).get(KEYWORD)
+    return given == source and bool(config.model.get("pretrained"))
 
 
 def _some(names: Collection[str]) -> str:
@@ -96,6 +97,8 @@ def place_start(model: nn.Module, source: str) -> tuple[nn.Module, dict[str, Ten
         if name in ("", "backbone") or "pretrained_cfg" in vars(module)
     ]
     part = max(parts, key=lambda module: len(matching(weights, module.state_dict())))
-    used = matching(weights, part.state_dict())
-    account(source, weights, part.state_dict(), used)
-    return part, {name: weights[name] for name in used}
+    wanted = part.state_dict()
+    used = matching(weights, wanted)
+    account(source, weights, wanted, used)
+    # Unknown names stay, since some of mmdet's layers rename older ones as they load.
+    return part, {k: v for k, v in weights.items() if k in used or k not in wanted}

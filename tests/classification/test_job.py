@@ -12,6 +12,7 @@ from timm.models._hub import save_for_hf
 from ensemble_plugins.classification import member_outputs
 from ensemble_plugins.classification.trained import load_trained
 from ensemble_plugins.engine.checkpoint import Checkpoint
+from ensemble_plugins.engine.networks import create_network
 
 RUN_EXPORT = """
 import timm, torch
@@ -195,3 +196,15 @@ def test_leaf_classes_reach_the_training_and_a_later_test(cli, tiny, tmp_path, w
     assert classes == ["fruit/class0", "fruit/class1", "milk/class0", "milk/class1"]
     again = cli.json("test", "classification/demo", "run/final.pth", "--data", "shop")
     assert again["nll"] == pytest.approx(metrics["nll"], abs=1e-3)
+
+
+def test_an_image_size_that_a_network_cannot_take_is_no_traceback(tiny):
+    sizes = {f"{stage}_dataloader.dataset.size": 8 for stage in ("train", "test")}
+    with pytest.raises(ValueError, match="cannot take its first batch"):
+        tiny(options={"model.name": "test_convnext", **sizes})
+
+
+def test_a_former_name_of_a_fixed_size_network_is_built_for_the_size_too():
+    with torch.device("meta"):
+        network = create_network("vit_tiny_patch16_224_in21k", False, image_size=64)
+    assert network.patch_embed.img_size == (64, 64)
