@@ -12,6 +12,7 @@ from timm.models._hub import save_for_hf
 from torch import Tensor, nn
 
 from ensemble_plugins.classification import cifar_models
+from ensemble_plugins.classification import merging as merging
 from ensemble_plugins.classification.configuration import configure as configure
 from ensemble_plugins.classification.folding import fold
 from ensemble_plugins.classification.head import head_of, is_ensemble

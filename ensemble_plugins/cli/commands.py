@@ -26,7 +26,8 @@ def _device(args: Namespace) -> str:
 
 def _run_arguments(args: Namespace) -> dict[str, Any]:
     """Return the flags as the keywords of the function of the same name."""
-    find_config(args.config)  # a mistyped name need not wait for torch
+    if args.config:
+        find_config(args.config)  # a mistyped name need not wait for torch
     flags = {name: value for name, value in vars(args).items() if name != "command"}
     return flags | {"device": _device(args)}
 
@@ -92,6 +93,15 @@ def compare(args: Namespace) -> None:
         print(*tuning_lines(comparison), comparison["verdict"], sep="\n")
         print(f"Model: {work_dir / comparison['ensemble']['runs'][0] / 'final.pth'}")
         print(f"Report: {work_dir / 'report.html'}")
+
+
+def merge(args: Namespace) -> None:
+    arguments = _run_arguments(args)
+    from ensemble_plugins.api import merging
+
+    with _hosts_aside():
+        metrics = merging.merge(**arguments)
+    _print_result(metrics, metrics.work_dir)
 
 
 def export(args: Namespace) -> None:

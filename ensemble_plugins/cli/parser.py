@@ -23,13 +23,18 @@ def _add_classes(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_config_changes(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--cfg-options", nargs="+", action="extend", default=[], metavar="K=V", help="overrides")
+    _add_classes(parser)
+
+
 def _add_run_options(parser: argparse.ArgumentParser, *, resumes: bool = False) -> None:
     add = parser.add_argument
     add("config", help="a config file, or a name that `configs` lists")
     add("--data", type=Path, metavar="DIR", help="the data set")
     add("--work-dir", type=Path, metavar="DIR", help="for results (default: under work_dirs/)")
-    add("--cfg-options", nargs="+", action="extend", default=[], metavar="K=V", help="overrides")
-    _add_classes(parser)
+    _add_config_changes(parser)
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--overwrite", action="store_true", help="replace earlier results")
     if resumes:
@@ -69,6 +74,16 @@ def build_parser() -> argparse.ArgumentParser:
     compare.add_argument(
         "--tune", type=int, metavar="N", help="first give each arm N trials on the validation split"
     )
+
+    merge = command("merge", "make one model of several; write final.pth and metrics.json")
+    add = merge.add_argument
+    add("checkpoints", type=Path, nargs="+", metavar="CHECKPOINT")
+    add("--work-dir", type=Path, required=True, metavar="DIR", help="for results")
+    add("--data", type=Path, metavar="DIR", help="the data set (default: average uniformly)")
+    add("--config", help="says which model a bare state dict belongs to")
+    add("--method", choices=("auto", "average", "distil"), default="auto", help="default: auto")
+    _add_config_changes(merge)
+    add("--overwrite", action="store_true", help="replace earlier results")
 
     export = command("export", "write a model that runs without this package", computes=False)
     export.add_argument("checkpoint", type=Path)

@@ -45,6 +45,20 @@ def load_config(name: str, options: Sequence[str] | Mapping[str, Any] = ()) -> C
     if config.get("default_scope") == "mmdet":
         config.setdefault("job", "detection")
     check_choice(f"`job` in {path}:", config.get("job"), JOBS)
+    changed = apply_options(config, options)
+    # A config that inherits from one of mmdet's keeps its `data_root`, though no data set uses it.
+    roots = data_roots(config)
+    overruled = "data_root" in changed
+    if roots and all(root and Path(root).exists() for root in roots) and not overruled:
+        if len(roots) > 1:
+            config.pop("data_root", None)
+        elif config.get("data_root"):
+            config.data_root = roots.pop()
+    return config
+
+
+def apply_options(config: Config, options: Sequence[str] | Mapping[str, Any]) -> list[str]:
+    """Change the config as ``--cfg-options`` does, and return the keys that were given."""
     changes = list(options.items() if isinstance(options, Mapping) else map(_parse, options))
     for key, value in changes:
         _check_key(config, key)
@@ -53,15 +67,7 @@ def load_config(name: str, options: Sequence[str] | Mapping[str, Any] = ()) -> C
             config.merge_from_dict({key: str(value) if isinstance(value, Path) else value})
         except (AssertionError, KeyError, TypeError) as error:
             raise ValueError(f"cannot apply the option {key}={value!r}: {error}") from error
-    # A config that inherits from one of mmdet's keeps its `data_root`, though no data set uses it.
-    roots = data_roots(config)
-    overruled = any(key == "data_root" for key, _ in changes)
-    if roots and all(root and Path(root).exists() for root in roots) and not overruled:
-        if len(roots) > 1:
-            config.pop("data_root", None)
-        elif config.get("data_root"):
-            config.data_root = roots.pop()
-    return config
+    return [key for key, _ in changes]
 
 
 def _parse(option: str) -> tuple[str, Any]:
