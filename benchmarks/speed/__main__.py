@@ -7,10 +7,12 @@ from pathlib import Path
 
 import deployed
 import search
+import service
 import torch
 import training
 from timing import Bench
 
+from ensemble_plugins.cli.allocator import keep_freed_memory
 from ensemble_plugins.engine.machine import choose_device
 
 PARTS = {
@@ -19,6 +21,7 @@ PARTS = {
     "losses": training.losses,
     "metrics": lambda bench: search.rows(bench, 60_502, 0),
     "gallery": lambda bench: search.rows(bench, 10_000, 600_000),
+    "service": service.rows,
     "faces": deployed.faces,
 }
 
@@ -39,6 +42,8 @@ def main() -> None:
     if "faces" in parts and not all(files):
         parser.error("faces needs --fddb, --yunet and --detectors")
     args.device = choose_device(args.device)
+    if args.device == "cpu":
+        keep_freed_memory()
     warnings.simplefilter("ignore")
     os.environ["KINETO_LOG_LEVEL"] = "6"  # the profiler announces each start
     print(f"On {args.device}, with {torch.get_num_threads()} threads, in float32.\n")

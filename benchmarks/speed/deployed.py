@@ -15,6 +15,7 @@ import timm
 import torch
 import torch.nn.functional as F
 from mmcv.transforms import Compose
+from mmdet.utils import register_all_modules
 from timing import Bench, Rows, row
 from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile
@@ -130,6 +131,7 @@ def _face_row(bench: Bench, path: Path, yunet: Any, frames: list[np.ndarray]) ->
 
 @torch.no_grad()
 def faces(bench: Bench) -> Rows:
+    register_all_modules()
     cv2.setNumThreads(torch.get_num_threads())
     photographs = read_folds(bench.fddb, (9, 10))
     yunet = cv2.FaceDetectorYN.create(str(bench.yunet), "", FRAME, score_threshold=0.3)

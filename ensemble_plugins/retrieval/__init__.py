@@ -3,6 +3,7 @@
 from ensemble_plugins.retrieval.aliases import provide_aliases
 from ensemble_plugins.retrieval.losses.bier import BIERLoss
 from ensemble_plugins.retrieval.losses.boosted import BoostedLoss
+from ensemble_plugins.retrieval.losses.distillation import SimilarityDistillationLoss
 from ensemble_plugins.retrieval.losses.diversity import ActivationLoss, AdversarialLoss
 from ensemble_plugins.retrieval.losses.miner import BoostingMiner
 from ensemble_plugins.retrieval.losses.pair_losses import (
@@ -14,6 +15,7 @@ from ensemble_plugins.retrieval.network.initialisation import diversify, whiten
 from ensemble_plugins.retrieval.network.trunk import MultiDepthTrunk
 from ensemble_plugins.retrieval.search.calculator import RecallCalculator
 from ensemble_plugins.retrieval.search.evaluation import evaluate
+from ensemble_plugins.retrieval.search.gallery import Gallery
 from ensemble_plugins.retrieval.substitution import allow_in_cross_batch_memory
 
 provide_aliases()
@@ -27,8 +29,10 @@ __all__ = [
     "BinomialDevianceLoss",
     "BoostedLoss",
     "BoostingMiner",
+    "Gallery",
     "MultiDepthTrunk",
     "RecallCalculator",
+    "SimilarityDistillationLoss",
     "SquaredContrastiveLoss",
     "diversify",
     "evaluate",

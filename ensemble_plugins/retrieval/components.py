@@ -1,5 +1,6 @@
 """The data set, sampler and metric with which mmengine's Runner trains an embedding."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,37 +15,49 @@ from pytorch_metric_learning.utils.common_functions import get_labels_to_indices
 from torch.utils.data import Sampler
 
 from ensemble_plugins.core.checks import check_choice, check_count, check_counts
-from ensemble_plugins.engine.data import SPLITS, LabelledImages
+from ensemble_plugins.engine.data import LabelledImages
 from ensemble_plugins.io.images import require_images
 from ensemble_plugins.io.labelled import class_names
-from ensemble_plugins.retrieval.data.public_sets import LAYOUTS, read_layout, split_classes
-from ensemble_plugins.retrieval.search.evaluation import evaluate
+from ensemble_plugins.retrieval.data.splits import read_splits
+from ensemble_plugins.retrieval.search.evaluation import evaluate, recall_by_class
 
-_TRAINING_SHARE = 0.8
 _SHOWN = 5
 
 
 @DATASETS.register_module()
 class RetrievalImages(LabelledImages):
-    """One split of a data set. The last fifth of the training classes is for validation."""
+    """One split of a data set. docs/formats.md gives the layouts, and how each is divided."""
 
     def __init__(
-        self, data_root: str, split: str, layout: str = "folders", **image_options: Any
+        self,
+        data_root: str,
+        split: str,
+        layout: str = "folders",
+        class_folders: str = "top",
+        **image_options: Any,
     ) -> None:
-        check_choice("split", split, SPLITS)
-        check_choice("layout", layout, LAYOUTS)
-        training, test = read_layout(layout, Path(data_root))
-        parts = training, *split_classes(training, _TRAINING_SHARE), test
-        samples = parts[SPLITS.index(split)]
+        skipped: list[str] = []
+        splits = read_splits(layout, Path(data_root), class_folders, skipped)
+        check_choice("split", split, splits)
+        samples = splits[split]
         require_images((sample.path for sample in samples), Path(data_root))
         classes = class_names(samples)
         if len(classes) < 2 or len(classes) == len(samples):
             raise ValueError(
                 f"the {split} split of {data_root} has {len(classes)} classes in {len(samples)} "
-                "images, and needs two classes and two images of one: add more. Half of the "
-                "classes are kept for testing, and a fifth of the rest for validation"
+                "images, and needs two classes and two images of one: add more. Unless the data "
+                "has splits, half of the classes test, and a fifth of the rest validate"
             )
         super().__init__(samples, classes, **image_options)
+        self.skipped = skipped
+        seen = set(classes).intersection(class_names(splits["trainval"]))
+        if split == "test" and seen:
+            warnings.warn(
+                f"{len(seen):,} of the {len(classes):,} test classes of {data_root} also train, "
+                "so the scores are for new photos of known classes. For unseen classes, give "
+                "only the training split as --data",
+                stacklevel=1,
+            )
 
 
 @DATA_SAMPLERS.register_module()
@@ -78,7 +91,7 @@ class ClassBalancedSampler(Sampler):
 
 @METRICS.register_module()
 class RetrievalMetric(BaseMetric):
-    """All that ``evaluate`` returns."""
+    """All that ``evaluate`` returns. ``per_class`` then has each class's Recall@1."""
 
     def __init__(self, ks: Sequence[int] = (1, 2, 4, 8)) -> None:
         super().__init__()
@@ -110,7 +123,12 @@ class RetrievalMetric(BaseMetric):
                 for i in nearest
             ]
             self.details.append({"path": paths[query], "neighbours": hits})
-        apart = {"gallery": vectors[gallery], "gallery_labels": labels[gallery]}
-        apart = {} if gallery.all() else apart
-        wanted = vectors[queries], labels[queries]
-        return evaluate(*wanted, self.ks, sizes=self.sizes, device=get_device(), **apart)
+        wanted, apart = vectors[queries], not gallery.all()
+        held, device = vectors[gallery] if apart else wanted, torch.device(get_device())
+        numbers = labels[queries].numpy(), labels[gallery if apart else queries].numpy()
+        searched: dict[str, Any] = {"gallery": held, "gallery_labels": numbers[1]} if apart else {}
+        scores = evaluate(wanted, numbers[0], self.ks, sizes=self.sizes, device=device, **searched)
+        names = (self.dataset_meta or {}).get("classes") or range(int(labels.max()) + 1)
+        recalls = recall_by_class(wanted, held, numbers, device)
+        self.per_class = {str(names[number]): recall for number, recall in recalls.items()}
+        return scores

@@ -1,7 +1,7 @@
 """Retrieval, as the engine sees it."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +18,16 @@ from ensemble_plugins.engine.checkpoint import Checkpoint
 from ensemble_plugins.engine.data import write_digits
 from ensemble_plugins.engine.export import write_program
 from ensemble_plugins.io.atomic import write_json
+from ensemble_plugins.retrieval import merging  # noqa: F401 - the engine reads job.merging
 from ensemble_plugins.retrieval.components import RetrievalImages
 from ensemble_plugins.retrieval.model import StartEmbedderHook
 from ensemble_plugins.retrieval.pictures import contact_sheet
 from ensemble_plugins.retrieval.trained import (
     Encoder,
-    crop_share,
     load_embedder,
     load_model,
     require_finite,
+    resizing_of,
 )
 
 METRIC = "recall@1"
@@ -39,6 +40,8 @@ def write_demo_data(folder: Path) -> None:
 def configure(config: Config, trained: Checkpoint | None) -> None:
     size = config.test_dataloader.dataset.size
     if trained is None:
+        if config.get("all_data"):
+            config.train_dataloader.dataset.split = "all"
         settings = {k: v for k, v in config.train_dataloader.dataset.items() if k != "type"}
         if settings["size"] != size:
             raise ValueError(
@@ -48,7 +51,7 @@ def configure(config: Config, trained: Checkpoint | None) -> None:
         hook, hooks = {"type": StartEmbedderHook.__name__}, config.get("custom_hooks") or []
         config.custom_hooks = hooks if hook in hooks else [*hooks, hook]
     else:
-        load_model(trained)  # refuses a bare embedder
+        config.model.preprocessing = load_model(trained).preprocessing  # refuses a bare embedder
         config.model.num_classes = trained.config["model"]["num_classes"]
         config.model.pretrained = False
     config.model.image_size = size
@@ -66,9 +69,9 @@ def export(checkpoint: Checkpoint, folder: Path) -> float:
     network, inputs = deployed(checkpoint)
     description: dict[str, Any] = {"input_size": inputs.shape[1:]}
     if checkpoint.config:  # in the terms of timm's create_transform
-        stock = load_model(checkpoint).trunk.backbone.pretrained_cfg
-        description |= {"mean": stock["mean"], "std": stock["std"], "interpolation": "bicubic"}
-        description |= {"crop_pct": crop_share(checkpoint)}
+        crop_share, interpolation = resizing_of(checkpoint)
+        description |= load_model(checkpoint).preprocessing
+        description |= {"interpolation": interpolation, "crop_pct": crop_share}
     write_json(folder / "config.json", description)
     return write_program(network.to(memory_format=torch.contiguous_format), inputs, folder)
 
@@ -92,12 +95,6 @@ def predictor(source: Checkpoint | Path, device: str) -> Callable[[Image.Image],
         return {"vector": vectors[0].tolist()}
 
     return predict_one
-
-
-def predict(checkpoint: Checkpoint, paths: Sequence[Path], device: str) -> Iterator[dict[str, Any]]:
-    raise ValueError(
-        f"{checkpoint.path} is a retrieval model: use `embed`, or `index` and `search`"
-    )
 
 
 def pictures(details: dict[str, Any]) -> dict[str, Figure]:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,21 +29,32 @@ def load_embedder(checkpoint: Checkpoint) -> BIEREmbedder:
     return embedder.eval()
 
 
+def preprocessing_of(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    """Return the stored normalisation. Without one, the backbone's config has it."""
+    return checkpoint.meta.get("preprocessing") or checkpoint.config["model"].get("preprocessing")
+
+
 def load_model(checkpoint: Checkpoint) -> TimmEmbedder:
     if checkpoint.job != "retrieval" or not checkpoint.config:
         raise ValueError(
             f"{checkpoint.path} cannot embed images: "
             "give the final.pth of `ensemble-plugins train` with a retrieval config"
         )
-    settings = without_sources(checkpoint.config["model"])
+    trained = checkpoint.config["model"]
+    settings = without_sources(trained) | {"preprocessing": preprocessing_of(checkpoint)}
     del settings["type"]
-    model = TimmEmbedder(**settings)
+    if settings.get("freeze_statistics") is None:  # as in its training, should that go on
+        settings["freeze_statistics"] = trained.get("pretrained", True)
+    with torch.random.fork_rng(devices=[]):  # the caller's random numbers stay as they were
+        model = TimmEmbedder(**settings)
     checkpoint.load_into(model)
     return model.eval()
 
 
-def crop_share(checkpoint: Checkpoint) -> float:
-    return checkpoint.config["test_dataloader"]["dataset"].get("crop_share", 1.0)
+def resizing_of(checkpoint: Checkpoint) -> tuple[float, str]:
+    """Return the ``crop_share`` and the ``interpolation`` of the checkpoint's test images."""
+    tested = checkpoint.config["test_dataloader"]["dataset"]
+    return tested.get("crop_share", 1.0), tested.get("interpolation", "bicubic")
 
 
 def require_finite(vectors: np.ndarray, model: Path, images: Sequence[Path | Image.Image]) -> None:
@@ -62,7 +74,8 @@ class Encoder:
         model = load_model(checkpoint).to(device)
         self.path, self.device = checkpoint.path, torch.device(device)
         self.network, self.scale = model.network(), model.data_preprocessor.scale
-        self.transform = image_transform(model.image_size, crop_share(checkpoint))
+        crop_share, interpolation = resizing_of(checkpoint)
+        self.transform = image_transform(model.image_size, crop_share, interpolation=interpolation)
         self._running = threading.Lock()  # the trunk collects its maps with hooks on shared layers
 
     @torch.no_grad()

@@ -2,7 +2,10 @@ import shutil
 import tarfile
 
 import pytest
+from mmengine.registry import DATASETS
 
+from ensemble_plugins.engine.config import load_config, set_data_root
+from ensemble_plugins.retrieval import job
 from ensemble_plugins.retrieval.components import RetrievalImages
 from ensemble_plugins.retrieval.data.public_sets import read_layout
 
@@ -73,6 +76,50 @@ def test_the_splits_of_a_folder_share_no_class(tmp_path, write_classes):
         for split in ("train", "val", "test")
     )
     assert [len(train), len(val), len(test), len(train | val | test)] == [8, 2, 10, 20]
+
+
+def paths_of(root, split, **options):
+    return {
+        s.path.relative_to(root).parts[0]
+        for s in RetrievalImages(str(root), split, size=32, **options).samples
+    }
+
+
+@pytest.mark.filterwarnings("ignore:.*also train")
+@pytest.mark.parametrize(
+    ("parts", "val", "test"),
+    [
+        ("train val test", "val", "test"),
+        ("train test", "train", "test"),
+        ("train val", "train", "val"),
+    ],
+)
+def test_split_folders_are_no_products(tmp_path, write_classes, parts, val, test):
+    for part in parts.split():
+        write_classes(tmp_path / part, classes=10, images=2)
+    found = [paths_of(tmp_path, split) for split in ("trainval", "train", "val", "test", "all")]
+    assert found == [{"train"}, {"train"}, {val}, {test}, set(parts.split())]
+    with pytest.warns(UserWarning, match="10 of the 10 test classes .* also train"):
+        assert len(RetrievalImages(str(tmp_path), "test", size=32).metainfo["classes"]) == 10
+
+
+def test_nested_products_and_what_is_skipped(tmp_path, write_classes):
+    for shelf in ("fruit", "milk"):
+        write_classes(tmp_path / shelf, classes=3, images=2)
+    (tmp_path / "milk/class0/photo.heic").touch()
+    dataset = RetrievalImages(str(tmp_path), "test", class_folders="leaf", size=32)
+    assert dataset.metainfo["classes"] == ["milk/class0", "milk/class1", "milk/class2"]
+    assert "photo.heic" in dataset.skipped[0]
+
+
+def test_all_data_trains_on_every_class(tmp_path, write_classes):
+    config = load_config("retrieval/demo", ["all_data=True"])
+    set_data_root(config, write_classes(tmp_path, classes=6, images=2))
+    job.configure(config, None)
+    assert (config.model.num_classes, len(DATASETS.build(config.train_dataloader.dataset))) == (
+        6,
+        12,
+    )
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
 
 from ensemble_plugins.retrieval import RecallCalculator, evaluate
+from ensemble_plugins.retrieval.components import RetrievalMetric
 from ensemble_plugins.retrieval.search import neighbours
 
 STOCK = {
@@ -88,3 +89,16 @@ def test_autocast_does_not_change_the_ranking():
     with torch.autocast("cpu", torch.bfloat16):
         inside = evaluate(vectors, labels)
     assert inside["map@r"] == evaluate(vectors, labels)["map@r"]
+
+
+@pytest.mark.parametrize(
+    ("gallery", "expected"),
+    [(None, {"a": 2 / 3, "b": 1.0}), ([0, 3], {"a": 0.5, "b": 1.0})],
+)
+def test_each_class_with_a_match_has_its_recall(gallery, expected):
+    angles, labels = torch.tensor([0.0, 0.1, 1.3, 1.0, 1.05, 3.0]), [0, 0, 0, 1, 1, 2]
+    vectors, metric = torch.stack([angles.cos(), angles.sin()], dim=1), RetrievalMetric()
+    metric.dataset_meta, metric.sizes = {"classes": ["a", "b", "alone"]}, (2,)
+    roles = [(i not in gallery, i in gallery) if gallery else (True, True) for i in range(6)]
+    metric.compute_metrics([(vectors[i], labels[i], *roles[i], f"{i}.png") for i in range(6)])
+    assert metric.per_class == pytest.approx(expected)

@@ -1,4 +1,4 @@
-"""The retrieval data sets in their official layouts. A reader returns (training, test)."""
+"""The public retrieval sets in their official layouts. A reader returns (training, test)."""
 
 import random
 from collections import defaultdict

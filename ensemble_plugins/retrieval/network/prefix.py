@@ -26,6 +26,10 @@ class FrozenPrefix:
         # A member may read an even earlier layer, which must then still be run.
         order = [name for name, _ in backbone.named_modules()]
         self.layer = backbone.get_submodule(min([last, *trunk.layers], key=order.index))
+        inside = max(i for i, name in enumerate(order) if f"{name}.".startswith(f"{last}."))
+        # Without the modules around the last frozen block, which run later layers too.
+        before = [name for name in order[1 : inside + 1] if not last.startswith(f"{name}.")]
+        self.modules = [backbone.get_submodule(name) for name in before]
 
     @contextmanager
     def recording(self) -> Iterator[list[Tensor]]:

@@ -15,14 +15,21 @@ _GEM_POWER = 3
 
 
 def block_names(backbone: nn.Module) -> list[str]:
-    """Return the innermost numbered layers that have parts: in timm, the residual blocks."""
-    numbered = [
-        name
+    """Return the innermost numbered layers that have parts: in timm, the residual blocks.
+
+    In a network that has none, the convolutions of a plain stack serve (VGG), or else the
+    network's own parts (Inception).
+    """
+    matrices = {
+        name: sum(parameter.ndim > 1 for parameter in module.parameters())
         for name, module in backbone.named_modules()
-        if name[-1:].isdecimal()
-        and not isinstance(module, nn.Sequential | nn.ModuleList)
-        and sum(parameter.ndim > 1 for parameter in module.parameters()) > 1
-    ]
+        if name and not isinstance(module, nn.Sequential | nn.ModuleList)
+    }
+    numbered = (
+        [name for name, count in matrices.items() if count > 1 and name[-1].isdecimal()]
+        or [name for name, count in matrices.items() if count and name.split(".")[-1].isdecimal()]
+        or [name for name, count in matrices.items() if count > 1 and "." not in name]
+    )
     return [name for name in numbered if not any(n.startswith(f"{name}.") for n in numbered)]
 
 
@@ -68,6 +75,7 @@ class MultiDepthTrunk(nn.Module):
             # A head with layers of its own stays: they are pretrained, and must all be trained.
             self.gem[-1] &= backbone.head_hidden_size == backbone.num_features
             self.widths = tuple(part.shape[1] for part in self._pooled(maps))
+        backbone.train()  # LeViT and its kin forget what they cached of the weights just used
         for module, mode in modes.items():
             module.training = mode
 
@@ -93,7 +101,7 @@ class MultiDepthTrunk(nn.Module):
             last = self.backbone.forward_features(images)
         if not all(layer in outputs for layer in layers):
             raise ValueError(f"not all of {self.layers} are run: name other layers as depths")
-        return [*(outputs[layer] for layer in layers), last]
+        return [*(_by_image(outputs[layer], last) for layer in layers), last]
 
     def _pool(self, values: Tensor, *, gem: bool) -> Tensor:
         if values.ndim == 3 and getattr(self.backbone, "global_pool", None) == "token":
@@ -108,13 +116,23 @@ class MultiDepthTrunk(nn.Module):
     def _pooled(self, maps: list[Tensor]) -> list[Tensor]:
         distinct = dict(zip(self.layers, zip(maps, self.gem, strict=True), strict=False))
         parts = {name: _unit(self._pool(m, gem=gem)) for name, (m, gem) in distinct.items()}
-        last = (
-            self._pool(maps[-1], gem=True) if self.gem[-1] else self.backbone.forward_head(maps[-1])
-        )
+        if self.gem[-1]:
+            last = self._pool(maps[-1], gem=True)
+            if self.backbone.training:  # the head that this pooling replaces holds the dropout
+                last = F.dropout(last, getattr(self.backbone, "drop_rate", 0.0))
+        else:
+            last = self.backbone.forward_head(maps[-1])
         return [*(parts[name] for name in self.layers), _unit(last)]
 
     def forward(self, images: Tensor) -> Tensor:
         return torch.cat(self._pooled(self._maps(images)), dim=1)
+
+
+def _by_image(values: Tensor, last: Any) -> Tensor:
+    """Give each image one row of tokens. MobileViT's blocks see several for each."""
+    if values.ndim == 3 and torch.is_tensor(last) and values.shape[0] != last.shape[0]:
+        return values.reshape(last.shape[0], -1, values.shape[2])
+    return values
 
 
 def _unit(vectors: Tensor) -> Tensor:

@@ -62,6 +62,22 @@ def _ranking_metrics(
     return metrics | {"queries": len(scored), "queries_without_match": len(queries) - len(scored)}
 
 
+def recall_by_class(
+    queries: Tensor, gallery: Tensor, labels: tuple[np.ndarray, np.ndarray], device: torch.device
+) -> dict[int, float]:
+    """Return Recall@1 for each class number whose queries have a relevant item.
+
+    ``labels`` has the queries' and the gallery's. ``queries is gallery`` leaves each query out.
+    """
+    asked, held = labels
+    found = np.concatenate([rows[:, 0] for _, rows in nearest(queries, gallery, 1, device)])
+    counts, hits = np.bincount(asked), np.bincount(asked, held[found] == asked)
+    relevant = np.bincount(held, minlength=len(counts))[: len(counts)] - (queries is gallery)
+    return {
+        int(c): float(hits[c] / counts[c]) for c in np.flatnonzero((counts > 0) & (relevant > 0))
+    }
+
+
 def _member_correlation(members: list[Tensor]) -> float:
     """Return how alike the members' similarities are, over pairs of evenly spaced items."""
     stride = -(-len(members[0]) // _ITEMS_FOR_CORRELATION)

@@ -3,6 +3,7 @@
 faiss is imported where it is used, since the losses work without it.
 """
 
+import warnings
 from collections.abc import Iterator
 
 import numpy as np
@@ -19,6 +20,10 @@ def has_faiss_gpu(device: torch.device) -> bool:
     import faiss
 
     return device.type == "cuda" and faiss.get_num_gpus() > 0
+
+
+def gpu_number(device: torch.device) -> int:
+    return torch.cuda.current_device() if device.index is None else device.index
 
 
 def _on_cpu(queries: Tensor, gallery: Tensor, rows: range, depth: int, tile: int) -> np.ndarray:
@@ -79,14 +84,21 @@ def nearest(
     Both tensors are float32 on the CPU, of any length. ``queries is gallery`` leaves each query
     out of its own results. The gallery must hold ``depth`` other items.
     """
+    on_gpu = has_faiss_gpu(device)
+    if on_gpu and depth > GPU_MAX_DEPTH:
+        on_gpu = False
+        warnings.warn(
+            f"Searching on the CPU: {depth:,} neighbours are needed, and faiss-gpu finds at most "
+            f"{GPU_MAX_DEPTH:,}",
+            stacklevel=1,
+        )
     at_once = max(1, _NEIGHBOURS_AT_ONCE // depth)
     tile = min(_TILE, at_once)
     at_once -= at_once % tile
     for start in range(0, len(queries), at_once):
         rows = range(start, min(start + at_once, len(queries)))
-        if has_faiss_gpu(device) and depth <= GPU_MAX_DEPTH:
-            gpu = torch.cuda.current_device() if device.index is None else device.index
-            yield rows, _on_gpu(queries, gallery, rows, depth, gpu)
+        if on_gpu:
+            yield rows, _on_gpu(queries, gallery, rows, depth, gpu_number(device))
         else:
             with torch.autocast("cpu", enabled=False):
                 found = _on_cpu(queries, gallery, rows, depth, tile)
