@@ -1,6 +1,6 @@
-"""RetinaNet with grid loss on any timm backbone, for a folder of COCO-format data."""
+"""RetinaNet with grid loss on any timm backbone, for a COCO, Pascal VOC or YOLO folder."""
 
-_base_ = "../_base_/retinanet.py"
+_base_ = ["../_base_/retinanet.py", "../_base_/boxes.py"]
 metric = "coco/bbox_mAP"
 
 model = dict(
@@ -19,38 +19,9 @@ model = dict(
     test_cfg=dict(nms=dict(iou_threshold=0.5), max_per_img=100),
 )
 
-train_dataloader = dict(
-    batch_size=4,
-    sampler=dict(type="DefaultSampler", shuffle=True),
-    dataset=dict(
-        type="CocoFolderDataset",
-        data_root=None,
-        split="trainval",
-        pipeline=[
-            dict(type="LoadImageFromFile"),
-            dict(type="LoadAnnotations"),
-            dict(type="RandomResize", scale=(320, 320), ratio_range=(0.7, 1.2), keep_ratio=True),
-            dict(type="RandomCrop", crop_size=(256, 256), allow_negative_crop=True),
-            dict(type="RandomFlip", prob=0.5),
-            dict(type="PackDetInputs"),
-        ],
-    ),
-)
-test_dataloader = dict(
-    batch_size=1,
-    sampler=dict(type="DefaultSampler", shuffle=False),
-    dataset=dict(
-        type="CocoFolderDataset",
-        data_root=None,
-        split="test",
-        test_mode=True,
-        pipeline=[
-            dict(type="LoadImageFromFile"),
-            dict(type="Resize", scale=(320, 320), keep_ratio=True),
-            dict(type="PackDetInputs", meta_keys=(*_base_.meta_keys, "instances")),
-        ],
-    ),
-)
+train_dataloader = dict(batch_size=4, dataset=dict(type="CocoFolderDataset"))
+test_dataloader = dict(dataset=dict(type="CocoFolderDataset"))
+_base_.test_dataloader.dataset.pipeline[2].meta_keys = (*_base_.meta_keys, "instances")
 test_evaluator = dict(type="CocoFolderMetric")
 test_cfg = dict(type="OcclusionTestLoop", shares=[0.4])
 train_cfg = dict(max_epochs=12)

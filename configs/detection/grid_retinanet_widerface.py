@@ -1,6 +1,6 @@
 """RetinaNet with grid loss on WIDER FACE, from its official files. Needs a GPU."""
 
-_base_ = "../_base_/retinanet.py"
+_base_ = ["../_base_/retinanet.py", "../_base_/boxes.py"]
 metric = "average_precision"
 
 model = dict(
@@ -10,39 +10,12 @@ model = dict(
     test_cfg=dict(nms_pre=3000, score_thr=0.02, nms=dict(iou_threshold=0.4), max_per_img=1000),
 )
 
-train_dataloader = dict(
-    batch_size=8,
-    num_workers=4,
-    sampler=dict(type="DefaultSampler", shuffle=True),
-    dataset=dict(
-        type="WIDERFaceTextDataset",
-        data_root=None,
-        split="trainval",
-        pipeline=[
-            dict(type="LoadImageFromFile"),
-            dict(type="LoadAnnotations"),
-            dict(type="RandomResize", scale=(2048, 1024), ratio_range=(0.4, 1.5), keep_ratio=True),
-            dict(type="RandomCrop", crop_size=(640, 640), allow_negative_crop=True),
-            dict(type="RandomFlip", prob=0.5),
-            dict(type="PackDetInputs"),
-        ],
-    ),
-)
-test_dataloader = dict(
-    batch_size=1,
-    sampler=dict(type="DefaultSampler", shuffle=False),
-    dataset=dict(
-        type="WIDERFaceTextDataset",
-        data_root=None,
-        split="test",
-        test_mode=True,
-        pipeline=[
-            dict(type="LoadImageFromFile"),
-            dict(type="Resize", scale=(2048, 1024), keep_ratio=True),
-            dict(type="PackDetInputs", meta_keys=(*_base_.meta_keys, "instances")),
-        ],
-    ),
-)
+train_dataloader = dict(num_workers=4, dataset=dict(type="WIDERFaceTextDataset"))
+_base_.train_dataloader.dataset.pipeline[2].update(scale=(2048, 1024), ratio_range=(0.4, 1.5))
+_base_.train_dataloader.dataset.pipeline[3].crop_size = (640, 640)
+test_dataloader = dict(dataset=dict(type="WIDERFaceTextDataset"))
+_base_.test_dataloader.dataset.pipeline[1].scale = (2048, 1024)
+_base_.test_dataloader.dataset.pipeline[2].meta_keys = (*_base_.meta_keys, "instances")
 test_evaluator = dict(type="WIDERFaceMetric")
 test_cfg = dict(type="OcclusionTestLoop", shares=[])  # recall by occlusion level
 train_cfg = dict(max_epochs=36)
