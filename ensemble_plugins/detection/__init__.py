@@ -1,23 +1,34 @@
 """Grid loss for mmdet. Importing this registers its heads, data sets and metrics."""
 
-from ensemble_plugins.detection import mmcv_ops
+# ruff: noqa: E402
+from ensemble_plugins.detection.host import mmcv_ops
 
 mmcv_ops.provide()  # before anything imports mmcv.ops
 
-from ensemble_plugins.detection import layout, loaders  # noqa: E402, F401
-from ensemble_plugins.detection.acf import ACFDetector  # noqa: E402
-from ensemble_plugins.detection.backbone import TimmBackbone  # noqa: E402
-from ensemble_plugins.detection.coco import CocoFolderDataset, CocoFolderMetric  # noqa: E402
-from ensemble_plugins.detection.erasing import RandomObjectErasing  # noqa: E402
-from ensemble_plugins.detection.fddb import FDDBDataset, FDDBMetric  # noqa: E402
-from ensemble_plugins.detection.heads import (  # noqa: E402
+from ensemble_plugins.detection import former_paths
+from ensemble_plugins.detection.acf import ACFDetector
+from ensemble_plugins.detection.backbone import TimmBackbone
+from ensemble_plugins.detection.data import aflw  # noqa: F401
+from ensemble_plugins.detection.data.erasing import RandomObjectErasing
+from ensemble_plugins.detection.data.fddb import FDDBDataset
+from ensemble_plugins.detection.data.folder import CocoFolderDataset
+from ensemble_plugins.detection.data.widerface import WIDERFaceTextDataset
+from ensemble_plugins.detection.evaluation.metrics import (
+    CocoFolderMetric,
+    FDDBMetric,
+    WIDERFaceMetric,
+)
+from ensemble_plugins.detection.evaluation.occlusion import OcclusionTestLoop
+from ensemble_plugins.detection.export import stock  # noqa: F401
+from ensemble_plugins.detection.heads import (
     GridATSSHead,
     GridFCOSHead,
     GridRetinaHead,
     GridRTMDetHead,
 )
-from ensemble_plugins.detection.occlusion import OcclusionTestLoop  # noqa: E402
-from ensemble_plugins.detection.widerface import WIDERFaceMetric, WIDERFaceTextDataset  # noqa: E402
+from ensemble_plugins.detection.host import channels_last, compiled_ops, loaders  # noqa: F401
+
+former_paths.install()
 
 __all__ = [
     "ACFDetector",

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from mmdet.registry import MODELS
+from mmengine.logging import print_log
 from mmengine.model import BaseModule
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -47,8 +48,17 @@ class TimmBackbone(BaseModule):
         self.model = self.create()
         self.pretrained, self.strides, self.norm_eval = pretrained, strides, norm_eval
 
+    @property
+    def normalisation(self) -> dict[str, Any]:
+        """The keywords of ``DetDataPreprocessor`` that timm's weights were trained with."""
+        given = self.model.pretrained_cfg
+        scaled = {key: [round(255 * value, 4) for value in given[key]] for key in ("mean", "std")}
+        return {**scaled, "bgr_to_rgb": True, "rgb_to_bgr": False}
+
     def init_weights(self) -> None:
         if self.pretrained:
+            # A backbone cannot see the preprocessor, and mmdet's own train.py sets nothing for it.
+            print_log(f"TimmBackbone needs data_preprocessor={self.normalisation}", "current")
             self.model.load_state_dict(self.create(pretrained=True).state_dict())
 
     def train(self, mode: bool = True) -> nn.Module:
@@ -66,4 +76,5 @@ class TimmBackbone(BaseModule):
             size = tuple(-(-side // stride) for side in images.shape[2:])
             if maps[level].shape[2:] != size:
                 maps[level] = F.interpolate(maps[level], size, mode="bilinear")
-        return tuple(maps)
+        # Some models leave their maps channels last in memory, which compiled RoIAlign misreads.
+        return tuple(each.contiguous() for each in maps)

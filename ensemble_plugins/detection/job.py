@@ -1,26 +1,43 @@
 """Detection, as the engine sees it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from matplotlib.figure import Figure
-from mmcv.transforms import Compose
+from mmdet.utils import register_all_modules
 from mmengine import Config
+from PIL import Image
 from torch import Tensor, nn
 
-from ensemble_plugins.detection import stock
+from ensemble_plugins.detection import merging
 from ensemble_plugins.detection.acf import export as acf
-from ensemble_plugins.detection.dataset import with_our_loader
-from ensemble_plugins.detection.demo import write_demo_data
-from ensemble_plugins.detection.sizes import fill_sizes
+from ensemble_plugins.detection.data.checks import check_mmdet_data
+from ensemble_plugins.detection.data.demo import write_demo_data
+from ensemble_plugins.detection.export import stock
+from ensemble_plugins.detection.export.folder import WEIGHTS, write_export
+from ensemble_plugins.detection.host import mmcv_ops
+from ensemble_plugins.detection.settings import fill_normalisation, fill_sizes, use_all_data
 from ensemble_plugins.engine.checkpoint import Checkpoint
 from ensemble_plugins.engine.export import largest_difference
 from ensemble_plugins.engine.report import new_plot
+from ensemble_plugins.io.images import read_image
 from ensemble_plugins.io.progress import track
 
-__all__ = ["METRIC", "configure", "deployed", "export", "pictures", "predict", "write_demo_data"]
+__all__ = [
+    "METRIC",
+    "configure",
+    "deployed",
+    "export",
+    "export_boxes",
+    "merging",
+    "pictures",
+    "predict",
+    "predictor",
+    "write_demo_data",
+]
 
 METRIC = "coco/bbox_mAP"
 
@@ -29,7 +46,16 @@ def configure(config: Config, trained: Checkpoint | None) -> None:
     # The checkpoint carries the config, and mmdet's tools import what it names.
     config.setdefault("custom_imports", {"imports": ["ensemble_plugins.detection"]})
     config.setdefault("visualizer", stock.VISUALIZER)  # DetInferencer fails without one
-    fill_sizes(config, trained)
+    guard = {"type": "CompiledOpsHook"}
+    if mmcv_ops.are_compiled() and guard not in (hooks := config.get("custom_hooks") or []):
+        config.custom_hooks = [*hooks, guard]
+    if config.get("all_data") and not trained:
+        use_all_data(config)
+    register_all_modules(init_default_scope=False)
+    with stock.in_mmdet():
+        check_mmdet_data(config, training=not trained)
+        fill_sizes(config, trained)
+        fill_normalisation(config, trained)
     # A test does not use the grid's settings, but they shape weights that must load.
     head = config.model.get("bbox_head") or {}
     stored = trained.config.get("model", {}).get("bbox_head", {}) if trained else {}
@@ -50,10 +76,8 @@ def deployed(checkpoint: Checkpoint) -> tuple[nn.Module, Tensor]:
 def export(checkpoint: Checkpoint, folder: Path) -> float:
     if acf.is_face_detector(checkpoint):
         return acf.export(checkpoint, folder)
-    config = stock.with_own_backbone(stock.stock_config(checkpoint), folder)
-    written = stock.write_export(
-        folder, config, checkpoint.classes, stock.stock_weights(checkpoint)
-    )
+    config, weights = stock.stock_config(checkpoint), stock.stock_weights(checkpoint)
+    written = write_export(folder, config, checkpoint.classes, weights)
     exported: Any
     exported, images = deployed(written)
     trained = stock.trained_detector(checkpoint)
@@ -63,20 +87,34 @@ def export(checkpoint: Checkpoint, folder: Path) -> float:
     return largest_difference(*features)
 
 
-@torch.no_grad()
-def predict(checkpoint: Checkpoint, paths: Sequence[Path], device: str) -> Iterator[dict[str, Any]]:
-    detector: Any = stock.stock_detector(checkpoint).to(device)
-    steps = stock.stock_config(checkpoint)["test_dataloader"]["dataset"]["pipeline"]
-    pipeline, classes = Compose(with_our_loader(steps)), checkpoint.classes
-    for path in track(paths, "predict", len(paths)):
-        packed = pipeline({"img_path": str(path), "img_id": 0})
-        (sample,) = detector.test_step({key: [value] for key, value in packed.items()})
-        found = sample.pred_instances
+def export_boxes(checkpoint: Checkpoint, path: Path) -> float:
+    """Write an ONNX model from an image to boxes, and return how far it is from ``predictor``."""
+    from ensemble_plugins.detection.export.onnx_boxes import write_onnx_boxes  # needs an extra
+
+    return write_onnx_boxes(checkpoint, path)
+
+
+def predictor(source: Checkpoint | Path, device: str) -> Callable[[Image.Image], dict[str, Any]]:
+    """Return a function from an upright RGB image to its detections. A path is an export's."""
+    checkpoint = source if isinstance(source, Checkpoint) else Checkpoint.read(source / WEIGHTS)
+    detector, steps = stock.stock_detector(checkpoint).to(device), stock.image_steps(checkpoint)
+    classes = checkpoint.classes
+
+    def detect(image: Image.Image) -> dict[str, Any]:
+        found = stock.detect(detector, steps, np.asarray(image))
         rows = zip(found.labels.tolist(), found.scores.tolist(), found.bboxes.tolist(), strict=True)
         detections = [{"label": classes[i], "score": score, "box": box} for i, score, box in rows]
         for detection, ellipse in zip(detections, found.get("ellipses", ()), strict=False):
             detection["ellipse"] = ellipse.tolist()
-        yield {"path": str(path), "detections": detections}
+        return {"detections": detections}
+
+    return detect
+
+
+def predict(checkpoint: Checkpoint, paths: Sequence[Path], device: str) -> Iterator[dict[str, Any]]:
+    detect = predictor(checkpoint, device)
+    for path in track(paths, "predict", len(paths)):
+        yield {"path": str(path), **detect(read_image(path))}
 
 
 def pictures(details: dict[str, Any]) -> dict[str, Figure]:

@@ -50,6 +50,8 @@ def read_aflw(root: Path) -> list[AFLWImage]:
         if not isinstance(name, str) or not all(map(_is_number, [*ellipse, yaw or 0])):
             found = (name, *ellipse, yaw)
             raise ValueError(f"{file}, face {face}: expected a path and numbers, found {found}")
+        if min(ellipse[:2]) < 0:
+            raise ValueError(f"{file}, face {face}: expected radii, found {ellipse[:2]}")
     images = []
     for name, faces in groupby(rows, key=lambda row: row[0]):
         values = np.array([face[2:] for face in faces], float)

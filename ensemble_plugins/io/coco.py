@@ -2,10 +2,10 @@
 
 import json
 import math
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ensemble_plugins.io.boxes import BoxFolder, BoxImage, LabelledBox, stated_size
 from ensemble_plugins.io.images import require_folder, require_images
 from ensemble_plugins.io.rows import read_text
 
@@ -19,22 +19,8 @@ _FILES = ("{}.json", "annotations/{}.json", "annotations/instances_{}.json")
 _FILES_BESIDE_IMAGES = ("{}/_annotations.coco.json",)
 
 
-@dataclass(frozen=True)
-class COCOObject:
-    box: list[float]
-    """x1, y1, x2, y2."""
-    name: str
-    crowd: bool
-
-
-@dataclass(frozen=True)
-class COCOImage:
-    path: Path
-    objects: list[COCOObject] = field(default_factory=list)
-
-
 def find_parts(root: Path) -> dict[str, tuple[Path, str]]:
-    """Return the annotation file and own name of ``train``, and of ``val`` and ``test`` if any."""
+    """Return the annotation file and own name of each of ``train``, ``val`` and ``test`` found."""
     require_folder(root)
     parts: dict[str, tuple[Path, str]] = {}
     for part, names in _NAMES.items():
@@ -42,20 +28,15 @@ def find_parts(root: Path) -> dict[str, tuple[Path, str]]:
         files = [(root / form.format(name), name) for name in names for form in forms]
         if found := [file for file in files if file[0].is_file()]:
             parts.setdefault("train" if part == "all" else part, found[0])
-    if "train" not in parts:
-        raise FileNotFoundError(
-            f"{root} holds no COCO annotations: save them as annotations.json, train.json, "
-            "annotations/instances_train.json or train/_annotations.coco.json"
-        )
     return parts
 
 
-def _object(entry: dict[str, Any], names: dict[Any, str]) -> COCOObject:
+def _object(entry: dict[str, Any], names: dict[Any, str]) -> LabelledBox:
     x, y, width, height = map(float, entry["bbox"])
     if not math.isfinite(x + y + width + height) or min(width, height) < 0:
         raise ValueError
     crowd = bool(int(entry.get("iscrowd") or 0))
-    return COCOObject([x, y, x + width, y + height], names[entry["category_id"]], crowd)
+    return LabelledBox([x, y, x + width, y + height], names[entry["category_id"]], crowd)
 
 
 def _class_name(name: Any, file: Path) -> str:
@@ -64,7 +45,7 @@ def _class_name(name: Any, file: Path) -> str:
     return str(name).strip()
 
 
-def read_coco(root: Path, file: Path, name: str) -> tuple[list[COCOImage], list[str]]:
+def read_coco(root: Path, file: Path, name: str) -> tuple[list[BoxImage], list[str]]:
     """Return the images of one part, and its classes in the file's order."""
     try:
         content = json.loads(read_text(file))
@@ -79,12 +60,16 @@ def read_coco(root: Path, file: Path, name: str) -> tuple[list[COCOImage], list[
             f"{file} is not in COCO's format: it needs images (id, file_name), "
             "categories (id, name) and annotations"
         ) from None
+    try:
+        sizes = {e["id"]: stated_size(e.get("width"), e.get("height")) for e in content["images"]}
+    except ValueError as error:
+        raise ValueError(f"{file}: an image's width and height must be numbers ({error})") from None
     if not files or len(files) != len(content["images"]):
         raise ValueError(f"{file} must list at least one image, and give each its own id")
     folders = [root / name, root / "images" / name, root / "images", root]
     first = next(iter(files.values()))
     folder = next((folder for folder in folders if (folder / first).is_file()), root / "images")
-    images = {key: COCOImage(folder / path) for key, path in files.items()}
+    images = {key: BoxImage(folder / path, file, sizes[key]) for key, path in files.items()}
     require_images((image.path for image in images.values()), file)
     for number, entry in enumerate(annotations, 1):
         try:
@@ -95,3 +80,14 @@ def read_coco(root: Path, file: Path, name: str) -> tuple[list[COCOImage], list[
                 f"bbox of x, y, width and height, found {str(entry)[:120]}"
             ) from None
     return list(images.values()), list(dict.fromkeys(names.values()))
+
+
+def read_coco_folder(root: Path) -> BoxFolder:
+    """Read every part. The classes are those of the training part."""
+    if "train" not in (found := find_parts(root)):
+        raise FileNotFoundError(
+            f"{root} holds no COCO annotations: save them as annotations.json, train.json, "
+            "annotations/instances_train.json or train/_annotations.coco.json"
+        )
+    parts = {part: read_coco(root, *place) for part, place in found.items()}
+    return BoxFolder({part: images for part, (images, _) in parts.items()}, parts["train"][1])

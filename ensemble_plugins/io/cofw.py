@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ensemble_plugins.io.boxes import check_inside
+
 _LANDMARKS = 29
 
 
@@ -28,9 +30,11 @@ def read_cofw(path: Path) -> list[COFWFace]:
         with h5py.File(path) as file:
             images = [np.atleast_3d(file[cell][()].T) for cell in file["IsT"][()].ravel()]
             boxes, landmarks = (file[name][()].T.astype(float) for name in ("bboxesT", "phisT"))
+        if not (boxes[:, 2:] >= 0).all():
+            raise ValueError("a box has a negative size")
         corners = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]) - 1  # counted from 1
         hidden = landmarks.reshape(len(images), 3, _LANDMARKS)[:, 2].mean(1)  # x, y, then hidden
-        return [
+        faces = [
             COFWFace(np.broadcast_to(image, (*image.shape[:2], 3)), box, share)
             for image, box, share in zip(images, corners, hidden.tolist(), strict=True)
         ]
@@ -39,3 +43,6 @@ def read_cofw(path: Path) -> list[COFWFace]:
             f"{path} is not COFW's test file, with IsT, bboxesT and phisT ({error}): "
             "download it again"
         ) from None
+    sizes = [(face.image.shape[1], face.image.shape[0]) for face in faces]
+    check_inside([path] * len(faces), [face.box[None] for face in faces], sizes)
+    return faces

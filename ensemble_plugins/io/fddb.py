@@ -8,6 +8,7 @@ import numpy as np
 
 from ensemble_plugins.io.images import require_folder, require_images
 from ensemble_plugins.io.rows import Row, read_records
+from ensemble_plugins.io.scored import check_scored, read_region
 
 _ELLIPSE = "major radius, minor radius, angle, centre x, centre y"
 
@@ -25,16 +26,20 @@ def _name(row: Row) -> str:
     return name[:-4] if name.lower().endswith(".jpg") else name
 
 
+def fold_file(root: Path, fold: int) -> Path:
+    return root / "FDDB-folds" / f"FDDB-fold-{fold:02d}-ellipseList.txt"
+
+
 def read_folds(root: Path, folds: Iterable[int]) -> list[FDDBImage]:
     """Read folds from ``root``, which holds ``FDDB-folds/`` and ``originalPics/``."""
     require_folder(root)
     pictures = root if (root / "2002").is_dir() else root / "originalPics"
     images = []
     for fold in sorted(set(folds)):
-        listing = root / "FDDB-folds" / f"FDDB-fold-{fold:02d}-ellipseList.txt"
+        listing = fold_file(root, fold)
         found = []
         for title, rows in read_records(listing):
-            values = np.array([row.numbers((6,), f"{_ELLIPSE} and 1")[:5] for row in rows])
+            values = np.array([read_region(row, (6,), f"{_ELLIPSE} and 1")[:5] for row in rows])
             name = _name(title)
             found.append(FDDBImage(name, pictures / f"{name}.jpg", values.reshape(-1, 5)))
         require_images((image.path for image in found), listing)
@@ -46,15 +51,17 @@ def read_detections(sources: Iterable[Path]) -> dict[str, list[list[float]]]:
     """Read detection files, or folders of them. A row is a box or an ellipse, then a score."""
     detections: dict[str, list[list[float]]] = {}
     expected = f"x, y, width, height and a score, or {_ELLIPSE} and a score"
-    for source in sources:
-        files = [source]
-        if source.is_dir():
-            files = sorted(source.glob("[!.]*.[tT][xX][tT]"))
-        for file in files:
-            for title, rows in read_records(file):
-                if _name(title) in detections:
-                    raise title.error("each image once")
-                detections[_name(title)] = [row.numbers((5, 6), expected) for row in rows]
+    files = [
+        file
+        for source in sources
+        for file in (sorted(source.glob("[!.]*.[tT][xX][tT]")) if source.is_dir() else [source])
+    ]
+    check_scored(files)
+    for file in files:
+        for title, rows in read_records(file):
+            if _name(title) in detections:
+                raise title.error("each image once")
+            detections[_name(title)] = [read_region(row, (5, 6), expected) for row in rows]
     return detections
 
 

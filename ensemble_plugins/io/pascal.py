@@ -1,16 +1,18 @@
 """Box annotations and detections in the style of PASCAL VOC, which AFW's evaluation shares."""
 
-import math
+import re
+from array import array
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
-from xml.etree import ElementTree
 
 import numpy as np
 
 from ensemble_plugins.io.images import EXTENSIONS
-from ensemble_plugins.io.rows import Row, read_rows
+from ensemble_plugins.io.rows import Row, read_text
+from ensemble_plugins.io.scored import MAX_BOX_DETECTIONS, check_scored
+from ensemble_plugins.io.voc import is_box, parse_xml, read_objects
 
-_CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _ANNOTATION = "an image's name, alone or with x1, y1, x2, y2 and perhaps 1 for a difficult object"
 _DETECTION = "an image's name, a score, x1, y1, x2 and y2"
 
@@ -25,29 +27,15 @@ def _split(row: Row, counts: tuple[int, ...], expected: str) -> tuple[str, list[
     return stem if dot + suffix.lower() in EXTENSIONS else name, values
 
 
-def _is_box(corners: list[float]) -> bool:
-    x1, y1, x2, y2 = corners
-    return all(map(math.isfinite, corners)) and x1 <= x2 and y1 <= y2
+def _rows(path: Path) -> Iterator[Row]:
+    """Yield the rows one by one, since all of them as objects would take ten times the file."""
+    for number, line in enumerate(re.finditer(r".*\n?", read_text(path)), 1):
+        if text := line[0].strip():
+            yield Row(path, number, text)
 
 
 def _read_xml(path: Path, label: str) -> list[list[float]]:
-    try:
-        objects = ElementTree.parse(path).findall("object")
-    except ElementTree.ParseError as error:
-        raise ValueError(f"{path} is not valid XML ({error}): correct or remove it") from None
-    rows = []
-    for number, node in enumerate(objects, 1):
-        if node.findtext("name", "").strip() != label:
-            continue
-        fault = ValueError(f"{path}, object {number}: expected a bndbox with {', '.join(_CORNERS)}")
-        try:
-            corners = [float(node.findtext(f"bndbox/{key}", "")) for key in _CORNERS]
-        except ValueError:
-            raise fault from None
-        if not _is_box(corners):
-            raise fault
-        rows.append([*corners, node.findtext("difficult", "").strip() == "1"])
-    return rows
+    return [[*each.box, each.crowd] for each in read_objects(parse_xml(path), path, label)]
 
 
 def read_annotations(source: Path, label: str) -> dict[str, np.ndarray]:
@@ -59,9 +47,10 @@ def read_annotations(source: Path, label: str) -> dict[str, np.ndarray]:
     if source.is_dir():
         images = {p.stem: _read_xml(p, label) for p in sorted(source.glob("[!.]*.[xX][mM][lL]"))}
     else:
-        for row in read_rows(source):
+        check_scored([source])
+        for row in _rows(source):
             name, values = _split(row, (0, 4, 5), _ANNOTATION)
-            if values and not (_is_box(values[:4]) and values[4:] in ([], [0], [1])):
+            if values and not (is_box(values[:4]) and values[4:] in ([], [0], [1])):
                 raise row.error(_ANNOTATION)
             images.setdefault(name, []).extend([[*values, 0][:5]] if values else [])
     return {name: np.array(rows, float).reshape(-1, 5) for name, rows in images.items()}
@@ -69,12 +58,13 @@ def read_annotations(source: Path, label: str) -> dict[str, np.ndarray]:
 
 def read_detections(path: Path, images: set[str]) -> dict[str, np.ndarray]:
     """Return the rows of score, x1, y1, x2 and y2 for each of ``images``."""
-    found = defaultdict(list)
-    for row in read_rows(path):
+    check_scored([path], MAX_BOX_DETECTIONS)
+    found: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    for row in _rows(path):
         name, values = _split(row, (5,), _DETECTION)
-        if not _is_box(values[1:]):
+        if not is_box(values[1:]):
             raise row.error(f"{_DETECTION}, with x1 <= x2 and y1 <= y2")
         if name not in images:
             raise row.error("an image that the annotations list")
-        found[name].append(values)
-    return {name: np.array(found[name]).reshape(-1, 5) for name in images}
+        found[name].extend(values)
+    return {name: np.array(found.pop(name, ())).reshape(-1, 5) for name in images}

@@ -29,10 +29,14 @@ def _face(row: Row) -> list[float]:
     return values
 
 
+def part_file(root: Path, part: str) -> Path:
+    return root / "wider_face_split" / f"wider_face_{part}_bbx_gt.txt"
+
+
 def read_widerface(root: Path, part: str) -> list[WIDERImage]:
     """Read ``"train"`` or ``"val"`` from ``wider_face_split/`` and ``WIDER_<part>/images/``."""
     require_folder(root)
-    listing = root / "wider_face_split" / f"wider_face_{part}_bbx_gt.txt"
+    listing = part_file(root, part)
     images = []
     for title, rows in read_records(listing):
         faces = np.array([_face(row) for row in rows]).reshape(-1, 10)

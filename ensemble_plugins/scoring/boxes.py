@@ -23,6 +23,13 @@ def nearest_objects(overlap: np.ndarray) -> np.ndarray:
     return np.where(overlap.max(1) >= 0.5, overlap.argmax(1), -1)
 
 
+def nearest_boxes(found: np.ndarray, objects: np.ndarray) -> np.ndarray:
+    """Return :func:`nearest_objects` for two sets of boxes, a million pairs at a time."""
+    step = max(1, 1_000_000 // max(1, len(objects)))
+    parts = np.split(found, range(step, len(found), step))
+    return np.concatenate([nearest_objects(overlaps(part, objects)) for part in parts])
+
+
 def judge(nearest: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return which detections count, and which are hits. They are given best first.
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from ensemble_plugins.io.fddb import read_detections, read_folds
+from ensemble_plugins.io.boxes import check_inside
+from ensemble_plugins.io.fddb import bounding_boxes, read_detections, read_folds
 from ensemble_plugins.io.images import image_size
 
 FALSE_POSITIVE_COUNTS = (50, 100, 284, 500)
@@ -122,7 +123,11 @@ def score_fddb(
             f"the detections leave out {len(missing)} of {len(images)} images, first {missing[0]}: "
             "list each image (with a count of 0 if need be), or choose the folds with --folds"
         )
+    sizes = [image_size(image.path) for image in images]
+    boxes = [bounding_boxes(image.ellipses) for image in images]
+    check_inside([image.path for image in images], boxes, sizes)
     matches = [
-        match_image(image.ellipses, found[image.name], image_size(image.path)) for image in images
+        match_image(image.ellipses, found[image.name], size)
+        for image, size in zip(images, sizes, strict=True)
     ]
     return ROC.from_matches(matches, sum(len(image.ellipses) for image in images)).summary()

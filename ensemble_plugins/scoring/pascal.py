@@ -6,7 +6,7 @@ import numpy as np
 
 from ensemble_plugins.core.checks import check_weight
 from ensemble_plugins.io.pascal import read_annotations, read_detections
-from ensemble_plugins.scoring.boxes import average_precision, judge, nearest_objects, overlaps
+from ensemble_plugins.scoring.boxes import average_precision, judge, nearest_boxes
 
 _BOTH_EDGES = np.array([0, 0, 1, 1])  # the protocol counts both edge pixels of a box
 
@@ -25,11 +25,12 @@ def score_boxes(
     found = read_detections(Path(detections), set(truth))
     scores, hits, total = [], [], 0
     for name, objects in truth.items():
-        ranked = found[name][np.argsort(-found[name][:, 0], kind="stable")]
+        ranked = found.pop(name)
+        ranked = ranked[np.argsort(-ranked[:, 0], kind="stable")]
         boxes = objects[:, :4] + _BOTH_EDGES
         large = (boxes[:, 2:] - boxes[:, :2] >= min_size).all(1)
         wanted = np.flatnonzero(large & (objects[:, 4] == 0))
-        counted, hit = judge(nearest_objects(overlaps(ranked[:, 1:] + _BOTH_EDGES, boxes)), wanted)
+        counted, hit = judge(nearest_boxes(ranked[:, 1:] + _BOTH_EDGES, boxes), wanted)
         scores.append(ranked[counted, 0])
         hits.append(hit[counted])
         total += len(wanted)

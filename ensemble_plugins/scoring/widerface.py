@@ -8,16 +8,18 @@ import numpy as np
 from ensemble_plugins.io.images import require_folder
 from ensemble_plugins.io.matlab import read_variables
 from ensemble_plugins.io.rows import read_records
-from ensemble_plugins.scoring.boxes import average_precision, judge, nearest_objects, overlaps
+from ensemble_plugins.io.scored import check_scored, read_region
+from ensemble_plugins.scoring.boxes import average_precision, judge, nearest_boxes
 
 _THRESHOLDS = 1 - np.arange(1, 1001) / 1000
 
 
 def _read_predictions(path: Path) -> np.ndarray:
+    check_scored([path])
     records = list(read_records(path))
     if len(records) != 1:
         raise ValueError(f"{path} must hold one image's name, count and boxes")
-    rows = [row.numbers((5,), "x, y, width, height and a score") for row in records[0][1]]
+    rows = [read_region(row, (5,), "x, y, width, height and a score") for row in records[0][1]]
     return np.array(rows).reshape(-1, 5)
 
 
@@ -37,8 +39,8 @@ def score_levels(ground_truth: Path, boxes_of: Callable[[str], np.ndarray]) -> d
             boxes = boxes_of(f"{event[0]}/{name[0]}")
             boxes = boxes[np.argsort(-boxes[:, 4], kind="stable")]
             truth = _corners(image_faces.astype(float).reshape(-1, 4))
-            ranked.append(boxes[:, 4])
-            nearest.append(nearest_objects(overlaps(_corners(boxes), truth)))
+            ranked.append(boxes[:, 4].copy())
+            nearest.append(nearest_boxes(_corners(boxes), truth))
     scores = np.concatenate(ranked)
     if len(scores):
         scores = (scores - scores.min()) / (np.ptp(scores) or 1)

@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw
 from skimage import color, data
 
 from ensemble_plugins.detection.acf import shapes
+from ensemble_plugins.detection.acf.batches import FaceWindows
 from ensemble_plugins.detection.acf.channels import (
     FACE,
     ChannelSampler,
@@ -23,7 +24,6 @@ from ensemble_plugins.detection.acf.mining import hard_negatives
 from ensemble_plugins.detection.acf.pyramid import Pyramid
 from ensemble_plugins.detection.acf.refiner import FaceRefiner, raster_iou
 from ensemble_plugins.detection.acf.templates import PoseTemplates
-from ensemble_plugins.detection.acf.windows import FaceWindows
 from ensemble_plugins.io.fddb import bounding_boxes
 
 PHOTO = torch.from_numpy(data.astronaut()[:192, 128:288, ::-1].copy()).permute(2, 0, 1)

@@ -12,8 +12,8 @@ from mmdet.utils import register_all_modules
 from PIL import Image
 
 from ensemble_plugins.cli import main
+from ensemble_plugins.detection.acf.batches import FaceWindows
 from ensemble_plugins.detection.acf.mining import HardNegativeMiningHook
-from ensemble_plugins.detection.acf.windows import FaceWindows
 from ensemble_plugins.engine.checkpoint import Checkpoint
 from ensemble_plugins.engine.config import load_config
 from ensemble_plugins.io.aflw import read_aflw

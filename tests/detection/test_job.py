@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from ensemble_plugins.detection import FDDBDataset
-from ensemble_plugins.detection.stock import trained_detector
+from ensemble_plugins.detection.export.stock import trained_detector
 from ensemble_plugins.engine.checkpoint import Checkpoint
 from ensemble_plugins.engine.config import load_config, set_data_root
 

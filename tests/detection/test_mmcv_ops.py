@@ -5,7 +5,7 @@ import pytest
 import torch
 import torchvision
 
-from ensemble_plugins.detection import mmcv_ops
+from ensemble_plugins.detection.host import mmcv_ops
 
 
 def test_nms_drops_the_overlapping_box():

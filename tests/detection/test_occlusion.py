@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from ensemble_plugins.detection import RandomObjectErasing
-from ensemble_plugins.detection.found import Found
-from ensemble_plugins.detection.occluders import PLACEMENTS, cover
-from ensemble_plugins.detection.recall import recall_by_level, roc_of
+from ensemble_plugins.detection.data.occluders import PLACEMENTS, cover
+from ensemble_plugins.detection.evaluation.found import Found
+from ensemble_plugins.detection.evaluation.recall import recall_by_level, roc_of
 
 BOXES = np.array([[10.0, 20, 110, 170], [150, 50, 250, 150]])
 

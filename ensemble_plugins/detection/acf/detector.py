@@ -43,7 +43,7 @@ def _as_computed(channels: Tensor) -> Tensor:
     return channels if torch.is_autocast_enabled(channels.device.type) else channels.float()
 
 
-@MODELS.register_module()
+@MODELS.register_module(force=True)  # an export's copy may have come first
 class ACFDetector(BaseDetector):
     """A small network and pose templates, slid over a pyramid of aggregate channel features.
 

@@ -1,12 +1,13 @@
-"""Deploying the face detector. mmdet has no stock form of it, so its export needs this package."""
+"""Deploying the face detector. mmdet has no stock form of it, so its export carries its code."""
 
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from ensemble_plugins.detection import stock
 from ensemble_plugins.detection.acf.channels import CHANNELS
+from ensemble_plugins.detection.export import stock
+from ensemble_plugins.detection.export.folder import write_export
 from ensemble_plugins.engine.checkpoint import Checkpoint
 from ensemble_plugins.engine.export import largest_difference
 
@@ -25,8 +26,7 @@ def deployed(checkpoint: Checkpoint) -> tuple[nn.Module, Tensor]:
 def export(checkpoint: Checkpoint, folder: Path) -> float:
     config = stock.stock_config(checkpoint)
     config["model"].pop("grid", None)
-    config["custom_imports"] = {"imports": ["ensemble_plugins.detection"]}
     trained, channels = deployed(checkpoint)
-    written = stock.write_export(folder, config, checkpoint.classes, trained.state_dict())
+    written = write_export(folder, config, checkpoint.classes, trained.state_dict())
     exported, _ = deployed(written)
     return largest_difference(trained(channels), exported(channels))

@@ -6,7 +6,7 @@ from typing import Any
 from mmdet.registry import METRICS
 
 from ensemble_plugins.core.checks import check_choice
-from ensemble_plugins.detection.fddb import FDDBMetric
+from ensemble_plugins.detection.evaluation.metrics import FDDBMetric
 
 
 @METRICS.register_module()

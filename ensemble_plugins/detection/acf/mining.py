@@ -14,9 +14,9 @@ from torch import Tensor
 
 from ensemble_plugins.core.checks import check_count, check_counts
 from ensemble_plugins.detection.acf import shapes
+from ensemble_plugins.detection.acf.batches import FaceWindows, faces_of, is_background, sampler_of
 from ensemble_plugins.detection.acf.detector import ACFDetector
 from ensemble_plugins.detection.acf.pyramid import Pyramid
-from ensemble_plugins.detection.acf.windows import FaceWindows, faces_of, is_background, sampler_of
 from ensemble_plugins.io.progress import track
 
 _SCALES_PER_OCTAVE = 2  # from a random start: more images are worth more than more scales

@@ -30,7 +30,7 @@ def _dropout(features: Tensor, rate: float) -> Tensor:
     return (by_position * kept.to(features.dtype).div_(1 - rate)).permute(0, 3, 1, 2)
 
 
-@MODELS.register_module()
+@MODELS.register_module(force=True)  # an export's copy may have come first
 class ACFNet(nn.Module):
     """Unpadded convolutions that take a window of 20 x 20 cells to its template's features.
 

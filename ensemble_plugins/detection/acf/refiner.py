@@ -35,7 +35,7 @@ def raster_iou(first: Tensor, second: Tensor, shape: str) -> Tensor:
     return (both - apart) / (both + apart)
 
 
-@MODELS.register_module()
+@MODELS.register_module(force=True)  # an export's copy may have come first
 class FaceRefiner(nn.Module):
     """Regresses a face from the crop around a detection.
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ensemble_plugins.core.checks import check_count
 
 
-@MODELS.register_module()
+@MODELS.register_module(force=True)  # an export's copy may have come first
 class PoseTemplates(nn.Module):
     """A template for each pair of a roll and a yaw group. The best one scores a window.
 

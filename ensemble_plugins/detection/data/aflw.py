@@ -5,10 +5,9 @@ from typing import Any, ClassVar
 
 from mmdet.registry import DATASETS
 
-from ensemble_plugins.detection.dataset import SplitDataset, cut_split
+from ensemble_plugins.detection.data.dataset import SplitDataset, face_record
 from ensemble_plugins.io.aflw import read_aflw
-from ensemble_plugins.io.fddb import bounding_boxes
-from ensemble_plugins.io.images import image_size
+from ensemble_plugins.io.box_folders import cut_split
 
 
 @DATASETS.register_module()
@@ -24,12 +23,7 @@ class AFLWDataset(SplitDataset):
         split = {"trainval": "train", "test": "val"}.get(self.split, self.split)
         records = []
         for number, image in enumerate(cut_split(read_aflw(Path(self.data_root)), split)):
-            width, height = image_size(image.path)
-            boxes = bounding_boxes(image.ellipses).clip(0, [width, height, width, height])
-            faces = [
-                {"bbox": box, "bbox_label": 0, "ignore_flag": 0, "yaw": yaw}
-                for box, yaw in zip(boxes.tolist(), image.yaws.tolist(), strict=True)
-            ]
-            record = {"img_id": number, "img_path": str(image.path), "instances": faces}
-            records.append({**record, "width": width, "height": height, "ellipses": image.ellipses})
+            records.append(face_record(number, image.path, image.ellipses))
+            for face, yaw in zip(records[-1]["instances"], image.yaws.tolist(), strict=True):
+                face["yaw"] = yaw
         return records

@@ -3,6 +3,8 @@
 mmdet imports ``mmcv._ext`` whether or not a model uses it, mmcv has no hook for another
 implementation, and mmcv 2.1 does not compile against current torch. The few ops that common
 detectors call exist in torchvision. Where compiled mmcv is installed, nothing here is used.
+
+An export carries a copy of this file: import only torch and torchvision here.
 """
 
 import sys
@@ -25,17 +27,26 @@ def _focal_loss(logits: Tensor, labels: Tensor, weight: Tensor, **settings: floa
     return loss * weight[labels, None] if weight.numel() else loss
 
 
-def _roi_settings(
+def _widened(values: Tensor) -> Tensor:
+    """torchvision's RoIAlign has no bfloat16 kernel."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def _roi_align(
+    features: Tensor,
+    rois: Tensor,
     aligned_height: int,
     aligned_width: int,
     spatial_scale: float,
     sampling_ratio: int,
     pool_mode: int,
     aligned: bool,
-) -> tuple[tuple[int, int], float, int, bool]:
+) -> Tensor:
     if pool_mode != 1:
         raise _needs_compiled_mmcv("roi_align with pool_mode='max'")
-    return (aligned_height, aligned_width), spatial_scale, sampling_ratio, aligned
+    features, size = _widened(features), (aligned_height, aligned_width)
+    rois = rois.to(features.dtype)
+    return torchvision.ops.roi_align(features, rois, size, spatial_scale, sampling_ratio, aligned)
 
 
 def _needs_compiled_mmcv(op: str) -> NotImplementedError:
@@ -68,15 +79,15 @@ class StandIn(ModuleType):
     def roi_align_forward(
         self, features: Tensor, rois: Tensor, out: Tensor, *argmax: Tensor, **settings: Any
     ) -> None:
-        out.copy_(torchvision.ops.roi_align(features, rois, *_roi_settings(**settings)))
+        out.copy_(_roi_align(features, rois, **settings))
 
     def roi_align_backward(
         self, gradient: Tensor, rois: Tensor, _y: Tensor, _x: Tensor, out: Tensor, **settings: Any
     ) -> None:
         with torch.enable_grad():  # the op is linear, so any features give the same gradient
-            features = torch.zeros_like(out, requires_grad=True)
-            pooled = torchvision.ops.roi_align(features, rois, *_roi_settings(**settings))
-        out.copy_(torch.autograd.grad(pooled, features, gradient)[0])
+            features = _widened(torch.zeros_like(out)).requires_grad_()
+            pooled = _roi_align(features, rois, **settings)
+        out.copy_(torch.autograd.grad(pooled, features, gradient.to(pooled.dtype))[0])
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         if name.startswith("_"):
@@ -86,6 +97,11 @@ class StandIn(ModuleType):
             raise _needs_compiled_mmcv(name)
 
         return unavailable
+
+
+def are_compiled() -> bool:
+    """Whether mmcv has its own ops, once :func:`provide` has run."""
+    return type(sys.modules.get(_NAME)).__name__ != StandIn.__name__  # or an export's copy
 
 
 def provide() -> None:

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from mmdet.registry import DATASETS
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 
 from ensemble_plugins.core.checks import check_count, check_weight
 from ensemble_plugins.detection.acf import shapes
 from ensemble_plugins.detection.acf.channels import FACE, WINDOW, ChannelSampler, mirrored
 from ensemble_plugins.detection.acf.erasing import erase, noise_windows
 from ensemble_plugins.detection.acf.refiner import CROP
-from ensemble_plugins.detection.dataset import load_image
+from ensemble_plugins.detection.data.dataset import load_image
 from ensemble_plugins.io.images import expand_images
 from ensemble_plugins.io.progress import track
 
@@ -79,6 +79,7 @@ class FaceWindows(Dataset):
     """
 
     negatives: Tensor
+    _seeded = False
 
     def __init__(
         self,
@@ -225,6 +226,10 @@ class FaceWindows(Dataset):
     def __getitem__(self, index: int) -> dict[str, Any]:
         if index >= self.steps:
             raise IndexError(index)
+        if (worker := get_worker_info()) and not self._seeded:
+            # mmengine gives a worker the same seed every epoch, which would repeat every batch.
+            torch.manual_seed(worker.seed)
+            self._seeded = True
         faces, negatives, crops = self.batch
         picks = torch.randint(len(self.positives), (faces,))
         background = self.negatives.index_select(

@@ -14,11 +14,12 @@ from mmengine.dist import all_gather_object, get_dist_info
 from mmengine.runner import TestLoop
 
 from ensemble_plugins.core.checks import check_choice, check_weight
-from ensemble_plugins.detection.dataset import load_image, with_image
-from ensemble_plugins.detection.found import Found
-from ensemble_plugins.detection.occluders import PLACEMENTS, cover
-from ensemble_plugins.detection.recall import Record, boxes_of, recall_by_level, roc_of
-from ensemble_plugins.detection.widerface import WIDERFaceTextDataset
+from ensemble_plugins.detection.data.dataset import load_image, with_image
+from ensemble_plugins.detection.data.occluders import PLACEMENTS, cover
+from ensemble_plugins.detection.data.records import Record, boxes_of, records_of
+from ensemble_plugins.detection.data.widerface import WIDERFaceTextDataset
+from ensemble_plugins.detection.evaluation.found import Found
+from ensemble_plugins.detection.evaluation.recall import recall_by_level, roc_of
 from ensemble_plugins.io.cofw import COFWFace, read_cofw
 from ensemble_plugins.io.progress import track
 from ensemble_plugins.io.widerface import OCCLUSION_LEVELS
@@ -43,10 +44,6 @@ class _Recorder:
 
 def _from_all_ranks(pairs: list[tuple[Any, Found]]) -> dict[Any, Found]:
     return {key: found for part in all_gather_object(pairs) for key, found in part}
-
-
-def _records(dataset: Any) -> list[Record]:
-    return [dataset.get_data_info(index) for index in range(len(dataset))]
 
 
 def _cofw_record(face: COFWFace) -> Record:
@@ -95,7 +92,7 @@ class OcclusionTestLoop(TestLoop):
         for level in widerface_levels:
             check_choice("occlusion level", level, OCCLUSION_LEVELS)
         self.shares, self.placement, self.fppi, self.seed = shares, placement, fppi, seed
-        self.records = _records(self.dataloader.dataset)
+        self.records = records_of(self.dataloader.dataset)
         if shares and len(self.records) < 2:
             raise ValueError("occluders are cut from other test images: give at least two")
         self.load, *self.steps = self.dataloader.dataset.pipeline.transforms
@@ -110,7 +107,7 @@ class OcclusionTestLoop(TestLoop):
             dataset = WIDERFaceTextDataset(str(widerface), "test", min_size=_WIDERFACE_MIN_SIZE)
             self.widerface = [
                 record
-                for record in _records(dataset)
+                for record in records_of(dataset)
                 if any(
                     face["occlusion"] in widerface_levels and not face["ignore_flag"]
                     for face in record["instances"]

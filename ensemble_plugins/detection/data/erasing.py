@@ -7,7 +7,7 @@ from mmcv.transforms import BaseTransform
 from mmdet.registry import TRANSFORMS
 from mmdet.structures.bbox import BaseBoxes
 
-from ensemble_plugins.detection.occluders import part_of
+from ensemble_plugins.detection.data.occluders import part_of
 
 
 @TRANSFORMS.register_module()

@@ -2,23 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from ensemble_plugins.detection.found import Found
+from ensemble_plugins.detection.data.records import Record, boxes_of, wanted_of
+from ensemble_plugins.detection.evaluation.found import Found
 from ensemble_plugins.scoring.boxes import judge, nearest_objects, overlaps
 from ensemble_plugins.scoring.fddb import ROC, match_image
-
-Record = dict[str, Any]
-
-
-def boxes_of(record: Record) -> np.ndarray:
-    return np.array([each["bbox"] for each in record["instances"]], float).reshape(-1, 4)
-
-
-def wanted_of(record: Record) -> np.ndarray:
-    return np.flatnonzero([not each.get("ignore_flag") for each in record["instances"]])
 
 
 def _nearest(record: Record, found: Found) -> np.ndarray:

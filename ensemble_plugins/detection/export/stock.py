@@ -1,21 +1,23 @@
 """From a trained checkpoint to the stock detector that is deployed."""
 
 import copy
-import shutil
-from pathlib import Path
-from pprint import pformat
+from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
+import torch
+from mmcv.transforms import Compose
 from mmdet.registry import MODELS, TASK_UTILS, TRANSFORMS
 from mmdet.utils import register_all_modules
-from mmengine import Config
+from mmengine import Config, DefaultScope
+from mmengine.dataset import pseudo_collate
+from mmengine.structures import InstanceData
 from torch import Tensor
 
-from ensemble_plugins.detection import backbone
+from ensemble_plugins.detection.data.dataset import naming_shape, with_image
 from ensemble_plugins.detection.heads import STOCK_HEADS
-from ensemble_plugins.engine.checkpoint import FORMAT_VERSION, Checkpoint
+from ensemble_plugins.engine.checkpoint import Checkpoint
 from ensemble_plugins.engine.config import nested_dicts
-from ensemble_plugins.io.weights import write_weights
 
 VISUALIZER = {
     "type": "DetLocalVisualizer",
@@ -29,7 +31,7 @@ _PACK = {
 
 def _check_types(config: Any, checkpoint: Checkpoint) -> None:
     """Refuse a ``type`` that is not registered: mmengine would import it, and mmcv evaluate it."""
-    register_all_modules()
+    register_all_modules(init_default_scope=False)
     known = {"nms", "soft_nms"}
     for registry in (MODELS, TASK_UTILS, TRANSFORMS):
         known |= {*registry.module_dict, *registry.root.module_dict}
@@ -46,6 +48,10 @@ def _model_config(checkpoint: Checkpoint) -> dict[str, Any]:
     model = copy.deepcopy(checkpoint.config["model"])
     for node in nested_dicts(model):
         node.pop("init_cfg", None)  # the weights come from the checkpoint
+        if str(node.get("type")).endswith("TimmBackbone") and node.get("model_kwargs"):
+            from ensemble_plugins.engine.networks import without_sources  # imports timm
+
+            node["model_kwargs"] = without_sources(node)["model_kwargs"]
         node.pop("pretrained", None)
     _check_types(model, checkpoint)
     return model
@@ -81,25 +87,6 @@ def stock_config(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def with_own_backbone(config: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Copy the timm backbone into an export that uses it, and have the config import the copy."""
-    if not any(str(node.get("type")).endswith("TimmBackbone") for node in nested_dicts(config)):
-        return config
-    shutil.copyfile(backbone.__file__, folder / "timm_backbone.py")
-    return {"custom_imports": {"imports": ["timm_backbone"]}, **config}
-
-
-def write_export(
-    folder: Path, config: dict[str, Any], classes: list[str], weights: dict[str, Tensor]
-) -> Checkpoint:
-    """Write ``config.py`` and ``model.pth``, and read the latter back."""
-    text = "".join(f"{key} = {pformat(value, sort_dicts=False)}\n" for key, value in config.items())
-    (folder / "config.py").write_text(text, encoding="utf-8")
-    meta = {"cfg": text, "dataset_meta": {"classes": classes}, "format_version": FORMAT_VERSION}
-    write_weights(folder / "model.pth", {"meta": meta, "state_dict": weights})
-    return Checkpoint.read(folder / "model.pth")
-
-
 def stock_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
     weights = copy.copy(checkpoint.state_dict)  # keeps the layers' version numbers
     for key in [key for key in weights if "head.grid." in key]:
@@ -107,14 +94,36 @@ def stock_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
     return weights
 
 
-def stock_detector(checkpoint: Checkpoint) -> Any:
-    detector = MODELS.build(Config(stock_config(checkpoint)).model)
-    checkpoint.load_into(detector, stock_weights(checkpoint))
+def in_mmdet() -> AbstractContextManager[None]:
+    """Look components up among mmdet's, and then give the process its own scope back."""
+    return DefaultScope.overwrite_default_scope("mmdet")
+
+
+def _detector(model: dict[str, Any], checkpoint: Checkpoint, weights: dict[str, Tensor]) -> Any:
+    with in_mmdet():
+        detector = MODELS.build(Config({"model": model}).model)
+    checkpoint.load_into(detector, weights)
     return detector.eval()
+
+
+def stock_detector(checkpoint: Checkpoint) -> Any:
+    return _detector(stock_config(checkpoint)["model"], checkpoint, stock_weights(checkpoint))
 
 
 def trained_detector(checkpoint: Checkpoint) -> Any:
     """Return the detector as it was trained, grid head and all."""
-    detector = MODELS.build(Config({"model": _model_config(checkpoint)}).model)
-    checkpoint.load_into(detector)
-    return detector.eval()
+    return _detector(_model_config(checkpoint), checkpoint, checkpoint.state_dict)
+
+
+def image_steps(checkpoint: Checkpoint) -> Compose:
+    """Return the test pipeline from after the image is loaded."""
+    with in_mmdet():
+        return Compose(stock_config(checkpoint)["test_dataloader"]["dataset"]["pipeline"][1:])
+
+
+@torch.no_grad()
+def detect(detector: Any, steps: Compose, rgb: np.ndarray) -> InstanceData:
+    """Return the detections in one upright ``(height, width, 3)`` image."""
+    with naming_shape("the image", rgb.shape[1], rgb.shape[0]):
+        packed = steps(with_image({"img_path": None, "img_id": 0}, rgb))
+    return detector.test_step(pseudo_collate([packed]))[0].pred_instances

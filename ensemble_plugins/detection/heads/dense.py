@@ -7,7 +7,7 @@ from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from mmdet.registry import MODELS
 from torch import Tensor, nn
 
-from ensemble_plugins.detection.grid import GridLoss
+from ensemble_plugins.detection.heads.grid import GridLoss
 
 
 class GridHead(BaseDenseHead):

@@ -1,0 +1,103 @@
+"""The base of our detection data sets: mmdet's, with images read as a person sees them."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from mmdet.datasets import BaseDetDataset
+
+from ensemble_plugins.core.checks import check_choice
+from ensemble_plugins.detection.data.checks import check_placed, require_boxes
+from ensemble_plugins.detection.data.records import records_of
+from ensemble_plugins.engine.data import SPLITS
+from ensemble_plugins.io.fddb import bounding_boxes
+from ensemble_plugins.io.images import image_size, read_image
+
+_THIN = 32  # an image whose sides differ more is tried before training, as it may scale to nothing
+
+
+def with_image(results: dict[str, Any], rgb: np.ndarray) -> dict[str, Any]:
+    """Return ``results`` as mmdet's loading step leaves them."""
+    shape = rgb.shape[:2]
+    return {**results, "img": rgb[..., ::-1].copy(), "img_shape": shape, "ori_shape": shape}
+
+
+def load_image(results: dict[str, Any]) -> dict[str, Any]:
+    """Do the work of ``LoadImageFromFile``, whose decoder fills a truncated image with grey."""
+    return with_image(results, np.asarray(read_image(Path(results["img_path"]))))
+
+
+def with_our_loader(pipeline: list[Any]) -> list[Any]:
+    """Swap the loading step at run time, so that the config stays one that stock mmdet reads."""
+    return [
+        load_image
+        if isinstance(step, dict) and step["type"].endswith("LoadImageFromFile")
+        else step
+        for step in pipeline
+    ]
+
+
+@contextmanager
+def naming_shape(name: object, width: int, height: int) -> Iterator[None]:
+    """Report OpenCV's refusal of an image, which is what scaling a side to nothing gives."""
+    try:
+        yield
+    except cv2.error as error:
+        raise ValueError(
+            f"cannot resize {name}, which is {width} x {height} ({error.err}): crop or remove it"
+        ) from error
+
+
+class SplitDataset(BaseDetDataset):
+    """A data set that finds its own files under ``data_root``, for one split.
+
+    ``load_data_list`` sets ``sources``, the annotation files of the split, and may set
+    ``skipped``, a line for each kind of thing that it left out.
+    """
+
+    def __init__(
+        self, data_root: str, split: str, pipeline: list[Any] | None = None, **kwargs: Any
+    ) -> None:
+        check_choice("split", split, dict.fromkeys((*SPLITS, "all")))
+        self.split = split
+        self.sources: list[Path] = []
+        self.skipped: list[str] = []
+        super().__init__(data_root=data_root, pipeline=with_our_loader(pipeline or []), **kwargs)
+
+    def filter_data(self) -> list[dict[str, Any]]:
+        """Check the records, which mmengine has just loaded."""
+        records = self.data_list
+        check_placed(records)
+        if self.pipeline.transforms:  # not only looked at
+            require_boxes(records, self.sources or [self.data_root], self.split)
+            thinnest = max(records, key=_thinness)
+            if _thinness(thinnest) > _THIN:
+                self._through_pipeline(copy.deepcopy(thinnest))
+        return super().filter_data()
+
+    def _through_pipeline(self, record: dict[str, Any]) -> Any:
+        with naming_shape(record["img_path"], record["width"], record["height"]):
+            return self.pipeline(record)
+
+    def prepare_data(self, index: int) -> Any:
+        return self._through_pipeline(self.get_data_info(index))
+
+    def image_paths(self) -> list[Path]:
+        return [Path(record["img_path"]) for record in records_of(self)]
+
+
+def _thinness(record: dict[str, Any]) -> float:
+    return max(record["width"] / record["height"], record["height"] / record["width"])
+
+
+def face_record(number: int, path: Path, ellipses: np.ndarray) -> dict[str, Any]:
+    """Return an image's record. A face's box is the tightest around it, cut at the edge."""
+    width, height = image_size(path)
+    boxes = bounding_boxes(ellipses).clip(0, [width, height, width, height])
+    faces = [{"bbox": box, "bbox_label": 0, "ignore_flag": 0} for box in boxes.tolist()]
+    record = {"img_id": number, "img_path": str(path), "instances": faces}
+    return {**record, "width": width, "height": height, "ellipses": ellipses}

@@ -1,0 +1,48 @@
+"""A user's own boxes: a COCO, Pascal VOC or YOLO folder, with its classes and splits."""
+
+from pathlib import Path
+from typing import Any
+
+from mmdet.registry import DATASETS
+
+from ensemble_plugins.detection.data.dataset import SplitDataset
+from ensemble_plugins.io.box_folders import read_box_folder, split_of
+from ensemble_plugins.io.boxes import checked_size
+from ensemble_plugins.io.images import such_as
+
+
+@DATASETS.register_module()
+class CocoFolderDataset(SplitDataset):
+    """A folder of COCO, Pascal VOC or YOLO data. Classes are matched by name.
+
+    Args:
+        format: ``"coco"``, ``"voc"`` or ``"yolo"``, for a folder that holds more than one.
+    """
+
+    def __init__(self, *args: Any, format: str | None = None, **kwargs: Any) -> None:
+        self.format = format
+        super().__init__(*args, **kwargs)
+
+    def load_data_list(self) -> list[dict[str, Any]]:
+        folder = read_box_folder(Path(self.data_root), self.format)
+        self._metainfo["classes"] = tuple(folder.classes)
+        labels = {name: label for label, name in enumerate(folder.classes)}
+        images, records, flat = split_of(folder.parts, self.split), [], []
+        for number, image in enumerate(images):
+            if unknown := [each.name for each in image.objects if each.name not in labels]:
+                raise ValueError(
+                    f"{image.path} has the class {unknown[0]!r}, which the training annotations "
+                    "lack: correct its name, or add it to their categories"
+                )
+            instances = [
+                {"bbox": each.box, "bbox_label": labels[each.name], "ignore_flag": int(each.crowd)}
+                for each in image.objects
+                if each.box[2] > each.box[0] and each.box[3] > each.box[1]
+            ]
+            flat += [image.path] * (len(image.objects) - len(instances))
+            width, height = checked_size(image.path, image.stated_size, image.source)
+            record = {"img_id": number, "img_path": str(image.path), "instances": instances}
+            records.append({**record, "width": width, "height": height})
+        self.skipped = folder.skipped + ([such_as("boxes with no area", flat)] if flat else [])
+        self.sources = [image.source for image in images]
+        return records

@@ -1,0 +1,1 @@
+"""What mmcv and mmengine need in order to run on current torch."""
