@@ -125,8 +125,8 @@ def remove_hooks(model: nn.Module) -> None:
                 if (getattr(hook, "__module__", None) or "").startswith("ensemble_plugins."):
                     del hooks[key]
                     module._forward_hooks_with_kwargs.pop(key, None)
-        for key in [key for key in vars(module) if key.startswith(_PREFIX)]:
-            del vars(module)[key]
+        for name in [name for name in vars(module) if name.startswith(_PREFIX)]:
+            del vars(module)[name]
 
 
 def model_name(model: nn.Module) -> str:
