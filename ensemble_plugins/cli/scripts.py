@@ -4,6 +4,7 @@ import ast
 import runpy
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -41,6 +42,9 @@ def run_script(script: str, arguments: Sequence[str]) -> None:
     packages = packages & {"timm", "mmdet"} or set(filter(find_spec, ("timm", "mmdet")))
     if "timm" in packages:
         import_module("ensemble_plugins.classification.substitution").substitute_tasks()
-    if "mmdet" in packages:
-        import_module("ensemble_plugins.detection")
-    runpy.run_path(str(path), run_name="__main__")
+    with ExitStack() as stack:
+        if "mmdet" in packages:
+            import_module("ensemble_plugins.detection")
+            loading = import_module("ensemble_plugins.engine.loading")
+            stack.enter_context(loading.opening_runner_checkpoints())
+        runpy.run_path(str(path), run_name="__main__")

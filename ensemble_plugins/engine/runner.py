@@ -20,6 +20,7 @@ from ensemble_plugins import __version__
 from ensemble_plugins.engine.checkpoint import FORMAT_VERSION, Checkpoint
 from ensemble_plugins.engine.divergence import DivergedError as DivergedError
 from ensemble_plugins.engine.divergence import DivergenceHook
+from ensemble_plugins.engine.loading import opening_runner_checkpoints
 from ensemble_plugins.engine.start import is_built_in, place_start
 from ensemble_plugins.engine.validation import BEST_WEIGHTS, add_validation
 from ensemble_plugins.io.atomic import staged
@@ -83,6 +84,10 @@ class QuietRunner(Runner):
         self._start  # noqa: B018 - read now, so that a file that does not fit fails early
         return super().build_train_loop(loop)
 
+    def _init_model_weights(self) -> None:
+        with opening_runner_checkpoints():  # an `init_cfg` may name one
+            super()._init_model_weights()
+
     def train(self) -> nn.Module:
         try:
             return super().train()
@@ -107,7 +112,8 @@ class QuietRunner(Runner):
 
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
         if not self._resume:
-            return super().load_checkpoint(filename, *args, **kwargs)
+            with opening_runner_checkpoints():
+                return super().load_checkpoint(filename, *args, **kwargs)
         checkpoint = Checkpoint.read(filename)
         self.call_hook("after_load_checkpoint", checkpoint=checkpoint.content)
         checkpoint.load_into(self.plain_model)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ensemble_plugins.io.images import _walk, image_size
+from ensemble_plugins.io.images import image_size, walk_files
 
 PARTS = {
     **dict.fromkeys(("train", "training", "train2017"), "train"),
@@ -52,7 +52,7 @@ class BoxFolder:
 
 
 def list_files(root: Path) -> list[Path]:
-    return sorted(_walk(root, []))
+    return sorted(walk_files(root, []))
 
 
 def part_of(path: Path, root: Path) -> str:

@@ -153,7 +153,7 @@ def file_identity(path: Path) -> object:
     return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
 
 
-def _walk(folder: Path, repeated: list[Path]) -> Iterator[Path]:
+def walk_files(folder: Path, repeated: list[Path]) -> Iterator[Path]:
     """Yield the files that are not hidden. Each folder is entered once, by a link only at last."""
     pending, seen = deque([folder]), set()
     while pending:
@@ -174,7 +174,7 @@ def _walk(folder: Path, repeated: list[Path]) -> Iterator[Path]:
 
 
 def holds_images(folder: Path) -> bool:
-    return any(map(is_image, _walk(folder, [])))
+    return any(map(is_image, walk_files(folder, [])))
 
 
 def find_images(folder: Path, skipped: list[str]) -> list[Path]:
@@ -182,7 +182,7 @@ def find_images(folder: Path, skipped: list[str]) -> list[Path]:
     require_folder(folder)
     repeated: list[Path] = []
     found, others = [], defaultdict(list)
-    for path in _walk(folder, repeated):
+    for path in walk_files(folder, repeated):
         (found if is_image(path) else others[path.suffix.lower()]).append(path)
     for suffix, paths in sorted(others.items()):
         skipped.append(such_as(f"{suffix or 'unknown'} files, which are not read as images", paths))
