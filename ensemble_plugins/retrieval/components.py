@@ -127,8 +127,8 @@ class RetrievalMetric(BaseMetric):
         held, device = vectors[gallery] if apart else wanted, torch.device(get_device())
         numbers = labels[queries].numpy(), labels[gallery if apart else queries].numpy()
         searched: dict[str, Any] = {"gallery": held, "gallery_labels": numbers[1]} if apart else {}
-        scores = evaluate(wanted, numbers[0], self.ks, sizes=self.sizes, device=device, **searched)
+        metrics = evaluate(wanted, numbers[0], self.ks, sizes=self.sizes, device=device, **searched)
         names = (self.dataset_meta or {}).get("classes") or range(int(labels.max()) + 1)
         recalls = recall_by_class(wanted, held, numbers, device)
         self.per_class = {str(names[number]): recall for number, recall in recalls.items()}
-        return scores
+        return metrics

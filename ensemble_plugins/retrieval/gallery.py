@@ -14,9 +14,9 @@ from ensemble_plugins.io.atomic import require_unused, staged
 from ensemble_plugins.io.images import expand_images, require_folder
 from ensemble_plugins.retrieval.data.catalogue import is_listing, read_catalogue
 from ensemble_plugins.retrieval.search.gallery import Gallery
-from ensemble_plugins.retrieval.search.store import Manifest, digest, restore_index, updating
+from ensemble_plugins.retrieval.search.store import MODEL, Manifest, digest, restore_index, updating
 from ensemble_plugins.retrieval.search.update import Update
-from ensemble_plugins.retrieval.trained import Encoder, embed_images
+from ensemble_plugins.retrieval.trained import Encoder, embed_images, with_stock_normalisation
 
 __all__ = ["embed_folder", "restore_index", "search_index", "update_index"]
 
@@ -51,13 +51,18 @@ def update_index(
     index was made with, and for a new one to ``"Flat"`` and ``"top"``.
     """
     model_digest = digest(checkpoint) if checkpoint.is_file() else ""
-    embed = partial(Encoder(Checkpoint.read(checkpoint), device).embed, progress=True)
+    trained = Checkpoint.read(checkpoint)
+    embed = partial(Encoder(trained, device).embed, progress=True)
     if not image_dir.is_file():
         require_folder(image_dir)
     with updating(index_dir) as old:
+        if old and old.files.get(MODEL) == model_digest and not with_stock_normalisation(trained):
+            old = replace(old, stock_normalisation=False)  # it makes no difference to this model
         factory = factory or (old.factory if old else "Flat")
         if add and old:
-            update = Update(index_dir, old, replace(old, factory=factory))
+            update = Update(
+                index_dir, old, replace(old, factory=factory, stock_normalisation=False)
+            )
             update.add([image_dir], classes=classes)
         else:
             classes = classes or (old and old.classes) or "top"

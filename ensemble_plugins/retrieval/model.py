@@ -140,7 +140,8 @@ class TimmEmbedder(BaseModel):
     def learn_from(self, teachers: Teachers) -> None:
         self.teachers = teachers
         if self._replayed is not None and not self._can_cache(len(self._replayed)):
-            self._replayed.cache = self._replayed = None
+            self._replayed.cache = None
+            self._replayed = None
 
     def after_prefix(self, outputs: Tensor) -> Tensor:
         """Return the trunk's features, given what its frozen prefix made of the images."""

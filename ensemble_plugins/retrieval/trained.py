@@ -41,7 +41,8 @@ def load_model(checkpoint: Checkpoint) -> TimmEmbedder:
             "give the final.pth of `ensemble-plugins train` with a retrieval config"
         )
     trained = checkpoint.config["model"]
-    settings = without_sources(trained) | {"preprocessing": preprocessing_of(checkpoint)}
+    settings = without_sources(trained)
+    settings["preprocessing"] = preprocessing_of(checkpoint)
     del settings["type"]
     if settings.get("freeze_statistics") is None:  # as in its training, should that go on
         settings["freeze_statistics"] = trained.get("pretrained", True)
@@ -49,6 +50,18 @@ def load_model(checkpoint: Checkpoint) -> TimmEmbedder:
         model = TimmEmbedder(**settings)
     checkpoint.load_into(model)
     return model.eval()
+
+
+def with_stock_normalisation(checkpoint: Checkpoint) -> Checkpoint | None:
+    """Return the checkpoint without the normalisation that its config set, if it set one."""
+    model = checkpoint.config["model"]
+    kwargs = dict(model.get("model_kwargs") or {})
+    base, overlay = (kwargs.pop(key, None) for key in ("pretrained_cfg", "pretrained_cfg_overlay"))
+    if not base and {"mean", "std"}.isdisjoint(overlay or ()):
+        return None
+    stock = Checkpoint(checkpoint.path, {"state_dict": checkpoint.state_dict})
+    stock.config = {**checkpoint.config, "model": {**model, "model_kwargs": kwargs}}
+    return stock
 
 
 def resizing_of(checkpoint: Checkpoint) -> tuple[float, str]:

@@ -230,15 +230,39 @@ def test_a_full_disk_names_the_file_and_loses_nothing(cli, room_for, model, inde
     assert sorted(index.rglob("*")) == files
 
 
-def test_an_index_of_version_1_opens_and_takes_more(photos, index, tmp_path):
-    expected = Gallery(index).search(photos / "class0")
+def as_version_1(index):
     content = json.loads((index / "manifest.json").read_text())
     first = {key: content[key] for key in ("generation", "factory", "root", "images", "files")}
+    first["files"]["model.pth"] = store.digest(index / first["generation"] / "model.pth")
     (index / "manifest.json").write_text(json.dumps({"format_version": 1, **first}))
+
+
+def test_an_index_of_version_1_opens_and_takes_more(model, photos, index, tmp_path):
+    expected = Gallery(index).search(photos / "class0")
+    as_version_1(index)
     gallery = Gallery(index)
     assert gallery.search(photos / "class0") == expected
     assert gallery.add(paint(tmp_path / "new", "red"))["embedded"] == 1
     assert gallery.labels[str(photos / "class3/0.png")] == "class3"
+    assert update_index(model, photos, index, None, "cpu")["embedded"] == 0
+
+
+def test_version_1_is_searched_in_the_normalisation_that_made_it(model, photos, index, tmp_path):
+    expected, content = Gallery(index).search(photos / "class0"), torch.load(model)
+    overlay = "model_kwargs=dict(pretrained_cfg_overlay=dict(mean=(0.9, 0.1, 0.4)))"
+    content["meta"]["cfg"] = content["meta"]["cfg"].replace("model_kwargs=dict()", overlay)
+    del content["meta"]["preprocessing"]
+    torch.save(content, odd := tmp_path / "odd.pth")
+    shutil.copy(odd, index / store.Manifest.read(index).generation / "model.pth")
+    as_version_1(index)
+    gallery = Gallery(index)
+    gallery.remove(photos / "class3/0.png")
+    with pytest.warns(UserWarning, match="without the mean and std"):
+        assert gallery.search(photos / "class0") == expected
+    assert update_index(odd, photos, index, None, "cpu")["embedded"] == 24
+    (record, *_) = gallery.search(photos / "class0")
+    assert record != expected[0]
+    assert record["neighbours"][0]["score"] == pytest.approx(1, abs=1e-5)
 
 
 @pytest.mark.parametrize(

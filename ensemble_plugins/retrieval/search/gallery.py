@@ -5,6 +5,7 @@ faiss and the command line's packages are imported on use, since the losses work
 
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -201,12 +202,20 @@ class Gallery:
         searcher = Searcher(stored, manifest.factory, self.params, self.device)
         vectors = manifest.vectors(self.index_dir)
         snapshot = _Snapshot(stamp, manifest, list(manifest.images), vectors, searcher)
-        if last and last.manifest.files.get(MODEL) == manifest.files.get(MODEL):
+        if last and last.manifest.embedding == manifest.embedding:
             snapshot.encoder = last.encoder
         return snapshot
 
     def _load_model(self, manifest: Manifest) -> "Encoder":
         from ensemble_plugins.engine.checkpoint import Checkpoint
-        from ensemble_plugins.retrieval.trained import Encoder
+        from ensemble_plugins.retrieval.trained import Encoder, with_stock_normalisation
 
-        return Encoder(Checkpoint.read(manifest.file(self.index_dir, MODEL)), str(self.device))
+        checkpoint = Checkpoint.read(manifest.file(self.index_dir, MODEL))
+        if manifest.stock_normalisation and (stock := with_stock_normalisation(checkpoint)):
+            checkpoint = stock  # a query must be embedded as the gallery was
+            warnings.warn(
+                f"{self.index_dir} was made without the mean and std that its model trained with, "
+                "which costs accuracy: run `index` on it again",
+                stacklevel=1,
+            )
+        return Encoder(checkpoint, str(self.device))

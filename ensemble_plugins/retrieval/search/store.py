@@ -55,6 +55,8 @@ class Manifest:
     """Which folders of ``root`` are classes. ``None`` if a list gave the labels."""
     added_since_training: int = 0
     """How many vectors the faiss index took after it was trained."""
+    stock_normalisation: bool = False
+    """Whether the vectors ignore a normalisation that the config set, as those of version 1 do."""
     generation: str = ""
     files: dict[str, str] = field(default_factory=dict)
     """The digest of each file of the generation."""
@@ -71,6 +73,7 @@ class Manifest:
             version = content.pop("format_version")
             if version == 1:
                 content["labels"] = _labels_of_version_1(list(content["images"]))
+                content["stock_normalisation"] = True
             if version in (1, FORMAT_VERSION):
                 return cls(**content)._checked()
         except (AttributeError, KeyError, TypeError, ValueError):
@@ -90,6 +93,11 @@ class Manifest:
         ):
             raise ValueError
         return self
+
+    @property
+    def embedding(self) -> tuple[str | None, bool]:
+        """What made the vectors. They can be compared only where this is equal."""
+        return self.files.get(MODEL), self.stock_normalisation
 
     def write(self, folder: Path) -> None:
         write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **vars(self)})

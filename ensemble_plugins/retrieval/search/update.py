@@ -124,7 +124,8 @@ class Update:
     def commit(self, model: Path, model_digest: str, embed: Embed) -> dict[str, Any]:
         """Write the gallery, whose vectors ``embed`` makes with the checkpoint ``model``."""
         old, factory = self.old, self.start.factory
-        same_model = old if old and old.files.get(MODEL) == model_digest else None
+        embedding = model_digest, self.start.stock_normalisation
+        same_model = old if old and old.embedding == embedding else None
         before = same_model.images if same_model else {}
         # What is unchanged keeps its order, so that new images are new rows at the end.
         staying = {name: image for name, image in before.items() if self.images.get(name) == image}
