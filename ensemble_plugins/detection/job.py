@@ -1,6 +1,6 @@
 """Detection, as the engine sees it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,6 @@ from ensemble_plugins.detection.settings import fill_normalisation, fill_sizes, 
 from ensemble_plugins.engine.checkpoint import Checkpoint
 from ensemble_plugins.engine.export import largest_difference
 from ensemble_plugins.engine.report import new_plot
-from ensemble_plugins.io.images import read_image
-from ensemble_plugins.io.progress import track
 
 __all__ = [
     "METRIC",
@@ -34,7 +32,6 @@ __all__ = [
     "export_boxes",
     "merging",
     "pictures",
-    "predict",
     "predictor",
     "write_demo_data",
 ]
@@ -109,12 +106,6 @@ def predictor(source: Checkpoint | Path, device: str) -> Callable[[Image.Image],
         return {"detections": detections}
 
     return detect
-
-
-def predict(checkpoint: Checkpoint, paths: Sequence[Path], device: str) -> Iterator[dict[str, Any]]:
-    detect = predictor(checkpoint, device)
-    for path in track(paths, "predict", len(paths)):
-        yield {"path": str(path), **detect(read_image(path))}
 
 
 def pictures(details: dict[str, Any]) -> dict[str, Figure]:

@@ -9,6 +9,7 @@ import pytest
 import torch
 from mmdet.apis import DetInferencer, inference_detector, init_detector
 from mmdet.utils import register_all_modules
+from mmengine.runner import Runner
 from PIL import Image
 
 from ensemble_plugins.cli import main
@@ -40,6 +41,30 @@ def test_the_demo_finds_faces_and_draws_its_pictures(run):
     assert metrics["feature_correlation"] > 0
     drawn = {path.stem for path in (run / "pictures").iterdir()}
     assert drawn == {"block_scores", "heat_maps", "templates"}
+
+
+def test_the_export_needs_no_package_of_ours(cli, run, python, snippets, save_turned):
+    save_turned(Image.open(run / "data/originalPics/fold09_00.jpg").resize((96, 110)), "photo.jpg")
+    cli("export", run / "final.pth", "exported")
+    (ours,) = cli.lines("predict", run / "final.pth", "photo.jpg")
+    assert cli.lines("predict", "exported", "photo.jpg") == [ours]
+    (code,) = (text for text in snippets("mmdet.md") if "init_detector" in text)
+    done = python(f"{code}print(found.ellipses.tolist())", without=["ensemble_plugins"])
+    ellipses = json.loads(done.stdout.splitlines()[-1])
+    assert ellipses[0] == pytest.approx(ours["detections"][0]["ellipse"], abs=0.01)
+    error = cli.error("export", run / "final.pth", "boxes", "--onnx-boxes")
+    assert "cannot express PoseTemplates" in error
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_loader_workers_draw_new_batches_every_epoch(run, persistent):
+    register_all_modules()
+    loader = load_config(DEMO, BRIEF).train_dataloader
+    loader.dataset.data_root = str(run / "data")
+    loader.update(num_workers=1, persistent_workers=persistent)
+    batches = Runner.build_dataloader(loader, seed=0)
+    drawn = [batch["inputs"][0].float().sum().item() for _ in range(2) for batch in batches]
+    assert len(set(drawn)) == 4
 
 
 def test_the_export_detects_as_the_checkpoint_does(cli, run):

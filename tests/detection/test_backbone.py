@@ -36,3 +36,8 @@ def test_weights_are_fetched_for_training_alone_and_statistics_stay_fixed(monkey
     images = torch.randn(2, 3, 32, 32)
     expected = offline("test_resnet", True, features_only=True).eval()(images)[-3:]
     torch.testing.assert_close(list(backbone.train()(images)), expected)
+
+
+@pytest.mark.parametrize("name", ["test_convnext", "test_mambaout"])
+def test_maps_are_channels_first_in_memory_too(name):
+    assert all(each.is_contiguous() for each in TimmBackbone(name)(torch.randn(1, 3, 64, 96)))

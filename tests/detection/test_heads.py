@@ -1,4 +1,5 @@
 import copy
+from itertools import product
 
 import pytest
 import torch
@@ -165,3 +166,57 @@ def test_the_same_batch_gives_the_same_gradients_on_several_threads(kind, two_th
 
     first = gradients()
     assert all(torch.equal(first, gradients()) for _ in range(5))
+
+
+def naive_loss_grid(head, features, samples, weight, block, negatives):
+    """Follow the definition, one prior and one block at a time, from the stock head's own calls."""
+    inputs, calls = [], []
+    classifiers = getattr(head, head.classifier_name)
+    for layer in classifiers if isinstance(classifiers, torch.nn.ModuleList) else [classifiers]:
+        layer.register_forward_hook(lambda *call: inputs.append((call[0], call[1][0], call[2])))
+    head.loss_cls.register_forward_pre_hook(lambda _, given: calls.append(given))
+    actual = head.loss(features, samples)["loss_grid"]
+    labels = torch.cat([c[1][0] if isinstance(c[1], tuple) else c[1] for c in calls]).tolist()
+    usable = torch.cat([c[2] if len(c) > 2 else torch.ones(len(c[0])) for c in calls]).tolist()
+    priors = [
+        (layer, maps[n], y, x, 3 * anchor, out[n, 3 * anchor : 3 * anchor + 3, y, x])
+        for layer, maps, out in inputs
+        for n, y, x, anchor in product(*map(range, (2, *out.shape[2:], out.shape[1] // 3)))
+    ]
+    chosen, background = [], []
+    for prior, label, counts in zip(priors, labels, usable, strict=True):
+        if label < 3:
+            chosen.append((prior, label, 1))
+        elif counts:
+            background.append((prior, prior[-1].argmax().item(), -1))
+    objects = len(chosen)
+    background.sort(key=lambda each: -each[0][-1].max().item())
+    corners, total = list(product(range(0, 3, block), repeat=2)), 0
+    for (layer, maps, y, x, first, _), label, sign in (
+        chosen + background[: max(16, negatives * objects)]
+    ):
+        row, window = (
+            first + label,
+            torch.nn.functional.pad(maps, (1,) * 4)[:, y : y + 3, x : x + 3],
+        )
+        offsets = head.grid.offsets[0, row]
+        for (top, left), offset in zip(corners, offsets - offsets.mean(), strict=True):
+            cells = (window * layer.weight[row])[:, top : top + block, left : left + block]
+            score = cells.sum() + layer.bias[row] / len(corners) + offset
+            total += torch.relu(1 / len(corners) - sign * score)  # the published margin
+    return actual, weight * total / (objects * (1 + negatives))
+
+
+@pytest.mark.parametrize("block", [1, 2])
+def test_loss_grid_equals_a_naive_loop(kind, block):
+    options = {"pred_kernel_size": 3} if kind == "GridRTMDetHead" else {}
+    head = build(kind, grid={"weight": 0.7, "block_size": block, "negatives": 2}, **options)
+    head.grid.offsets.data.normal_()
+    for name, parameter in head.named_parameters():
+        if name.startswith((head.classifier_name, "cls_convs")) and parameter.dim() == 4:
+            parameter.data.normal_(std=0.1)  # so that the margin holds for some blocks alone
+    actual, expected = naive_loss_grid(head, *batch(head), 0.7, block, 2)
+    torch.testing.assert_close(actual, expected)
+    tower = next(head.cls_convs.parameters())
+    gradients = (torch.autograd.grad(each, tower, retain_graph=True) for each in (actual, expected))
+    torch.testing.assert_close(*gradients)

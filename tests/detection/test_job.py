@@ -12,11 +12,8 @@ from ensemble_plugins.engine.checkpoint import Checkpoint
 from ensemble_plugins.engine.config import load_config, set_data_root
 
 RUN_EXPORT = """
-import importlib.machinery, importlib.util, json, torch, torchvision
-from unittest.mock import MagicMock
-if importlib.util.find_spec("mmcv._ext") is None:
-    ops = sys.modules["mmcv._ext"] = MagicMock(__spec__=importlib.machinery.ModuleSpec("ext", None))
-    ops.nms = lambda *found, iou_threshold, offset: torchvision.ops.nms(*found, iou_threshold)
+import json, mmengine, torch
+mmengine.Config.fromfile("export/config.py")
 from mmdet.apis import DetInferencer, init_detector
 detector = init_detector("export/config.py", "export/model.pth", device="cpu")
 assert type(detector.bbox_head).__name__ == "RetinaHead"
@@ -86,6 +83,9 @@ def test_mmdets_own_trainer_follows_the_grid_loss(cli, python, model):
             Checkpoint.read(f"run{weight}/epoch_1.pth").state_dict["bbox_head.grid.offsets"]
         )
     assert [bool(offset.any()) for offset in offsets] == [False, True]
+    shutil.copyfile("run1/epoch_1.pth", "renamed.pth")
+    tested = python("-m", "ensemble_plugins", "run", "mmdet::test.py", "config.py", "renamed.pth")
+    assert "tpr@0.1fppi" in tested.stdout
     assert cli.json("export", "run1/epoch_1.pth", "export")["largest_difference"]["host"] < 1e-4
 
 

@@ -1,11 +1,13 @@
 import sys
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
 import torchvision
 
 from ensemble_plugins.detection.host import mmcv_ops
+from ensemble_plugins.detection.host.channels_last import ChannelsLastHook
+from ensemble_plugins.detection.host.compiled_ops import guard_compiled_ops
 
 
 def test_nms_drops_the_overlapping_box():
@@ -64,3 +66,73 @@ def test_compiled_ops_are_left_alone(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "mmcv._ext", imported := ModuleType("compiled"))
     mmcv_ops.provide()
     assert sys.modules["mmcv._ext"] is imported
+
+
+def test_the_stand_ins_roi_align_has_a_gradient_in_bfloat16():
+    settings = {"aligned_height": 3, "aligned_width": 3, "spatial_scale": 0.5}
+    settings |= {"sampling_ratio": 0, "pool_mode": 1, "aligned": True}
+    rois, gradient = torch.tensor([[0.0, 1, 2, 9, 12]]), torch.randn(1, 2, 3, 3)
+    wide, narrow = torch.zeros(1, 2, 8, 8), torch.zeros(1, 2, 8, 8).bfloat16()
+    for out in wide, narrow:
+        given = gradient.to(out.dtype), rois.to(out.dtype), None, None, out
+        mmcv_ops.StandIn("ext").roi_align_backward(*given, **settings)
+    assert wide.any()
+    torch.testing.assert_close(narrow.float(), wide, atol=0.02, rtol=0)
+
+
+def test_a_guarded_roi_align_takes_channels_last_and_bfloat16():
+    from mmcv.ops import RoIAlign
+
+    layer, rois, seen = RoIAlign(3, 0.5), torch.tensor([[0.0, 1, 2, 9, 12]]), []
+    guard_compiled_ops(layer)
+    layer.register_forward_pre_hook(lambda _, given: seen.append(given[0].is_contiguous()))
+    same_value_and_gradient(
+        lambda x: layer(x.to(torch.bfloat16, memory_format=torch.channels_last), rois),
+        lambda x: torchvision.ops.roi_align(x.bfloat16().float(), rois, 3, 0.5, aligned=True),
+        torch.randn(1, 2, 8, 8, requires_grad=True),
+    )
+    assert seen == [True]
+
+
+def test_a_guarded_focal_loss_is_never_given_bfloat16():
+    from mmdet.models.losses import FocalLoss
+
+    loss, logits, labels = FocalLoss(), torch.randn(4, 3).bfloat16(), torch.tensor([0, 2, 3, 3])
+    expected = loss(logits.float(), labels)
+    guard_compiled_ops(loss)
+    torch.testing.assert_close(loss(logits, labels), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_detector_with_compiled_layers_stays_channels_first(monkeypatch, compiled):
+    from mmcv.ops import RoIAlign
+
+    monkeypatch.setattr(mmcv_ops, "are_compiled", lambda: compiled)
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), RoIAlign(3))
+    ChannelsLastHook().before_run(SimpleNamespace(model=model))
+    assert model[0].weight.is_contiguous() == compiled
+
+
+def test_a_two_stage_detector_takes_a_step_in_bfloat16():
+    from mmdet.registry import MODELS
+    from mmdet.testing import demo_mm_inputs
+    from mmdet.utils import register_all_modules
+    from mmengine.hub import get_config
+
+    register_all_modules()
+    config = get_config("mmdet::faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py").model
+    config.backbone = {"type": "ResNet", "depth": 18, "base_channels": 4, "stem_channels": 4}
+    config.neck.update(in_channels=[4, 8, 16, 32], out_channels=8)
+    config.rpn_head.update(in_channels=8, feat_channels=8)
+    config.roi_head.bbox_roi_extractor.out_channels = 8
+    config.roi_head.bbox_head.update(in_channels=8, fc_out_channels=8)
+    model = MODELS.build(config)
+    if mmcv_ops.are_compiled():
+        guard_compiled_ops(model)
+    ChannelsLastHook().before_run(SimpleNamespace(model=model))
+    batch = model.data_preprocessor(demo_mm_inputs(1, [[3, 64, 64]], num_items=[2]), True)
+    with torch.autocast("cpu", torch.bfloat16):
+        losses = model(**batch, mode="loss")
+    losses["loss_cls"].backward()
+    assert model.backbone.conv1.weight.grad.isfinite().all()
+    assert model.backbone.conv1.weight.grad.any()

@@ -1,6 +1,12 @@
+import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+from ensemble_plugins.io.pascal import read_detections
+from ensemble_plugins.io.scored import MAX_BOX_DETECTIONS
+from ensemble_plugins.scoring.boxes import nearest_boxes, nearest_objects, overlaps
 
 TRUTH = "a.jpg 0 0 19 19\na.jpg 50 50 69 69 1\nb 0 0 39 39\nb 60 60 69 69\nc\n"
 # A hit, the difficult face, a mistake, a duplicate, a hit. The small face is missed.
@@ -49,3 +55,24 @@ def test_voc_files_score_as_the_text_file_does(cli):
 )
 def test_a_bad_row_is_named(cli, files, message):
     assert message in score(cli, run="error", **files)
+
+
+def test_a_file_past_the_limit_is_refused_before_it_is_parsed(cli):
+    found = "not a row\n" + "\n" * MAX_BOX_DETECTIONS
+    assert "found.txt passes the limit of 5,000,000 rows" in score(cli, run="error", found=found)
+
+
+def test_the_limit_of_rows_holds_under_two_gigabytes(tmp_path):
+    rows = 20_000
+    (tmp_path / "found.txt").write_text("a 0.912345 100.25 100.25 219.25 219.25\n" * rows)
+    tracemalloc.start()
+    read_detections(tmp_path / "found.txt", {"a"})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak / rows * MAX_BOX_DETECTIONS < 1e9
+
+
+def test_a_crowded_image_is_matched_in_parts_as_it_is_whole():
+    boxes = np.random.default_rng(0).random((2500, 2, 2)).cumsum(1).reshape(-1, 4)
+    found, objects = boxes[:1500], boxes[1500:]
+    assert (nearest_boxes(found, objects) == nearest_objects(overlaps(found, objects))).all()

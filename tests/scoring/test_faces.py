@@ -34,7 +34,16 @@ def test_fddb_on_a_worked_example(cli, fddb, text):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("a\n0\n", "leave out 1 of 2"), ("a\n1\n1 2 x 4 5\nb\n0", "line 3"), ("a\n4\n", "line 2")],
+    [
+        ("a\n0\n", "leave out 1 of 2"),
+        ("a\n1\n1 2 x 4 5\nb\n0", "line 3"),
+        ("a\n4\n", "line 2"),
+        (
+            "a\n1\n50 50 -40 40 1\nb\n0",
+            "line 3: expected a width and a height that are not negative",
+        ),
+        ("a\n0\nb\n1\n15 -15 0 50 50 1", "line 5: expected radii that are not negative"),
+    ],
 )
 def test_bad_fddb_detections_are_explained(cli, fddb, text, message):
     (fddb / "found.txt").write_text(text)
@@ -60,6 +69,9 @@ def test_widerface_ignores_a_face_of_another_level(tmp_path):
     (tmp_path / "e/a.txt").write_text("a\n3\n0 0 20 20 0.9\n200 0 20 20 0.8\n50 50 20 20 0.7\n")
     expected = {"easy": 1, "medium": 1 / 2, "hard": (1 + 2 / 3) / 2}
     assert score_widerface(tmp_path, tmp_path) == pytest.approx(expected)
+    (tmp_path / "e/a.txt").write_text("a\n1\n20 20 -20 -20 0.9\n")
+    with pytest.raises(ValueError, match=r"a\.txt, line 3: .* not negative"):
+        score_widerface(tmp_path, tmp_path)
 
 
 @pytest.mark.parametrize(

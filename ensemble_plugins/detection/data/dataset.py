@@ -62,7 +62,7 @@ class SplitDataset(BaseDetDataset):
     def __init__(
         self, data_root: str, split: str, pipeline: list[Any] | None = None, **kwargs: Any
     ) -> None:
-        check_choice("split", split, dict.fromkeys((*SPLITS, "all")))
+        check_choice("split", split, SPLITS)
         self.split = split
         self.sources: list[Path] = []
         self.skipped: list[str] = []

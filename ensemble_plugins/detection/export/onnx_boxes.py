@@ -1,7 +1,6 @@
 """Writing the ONNX model from an image to boxes, and checking it against mmdet."""
 
 import json
-import logging
 import math
 from pathlib import Path
 from typing import Any
@@ -20,11 +19,11 @@ from ensemble_plugins.engine.checkpoint import Checkpoint
 
 _BETWEEN = ["pixels", "limits", "factors"]
 _OUTPUTS = ["boxes", "scores", "labels"]
-_CHECKED_SIZES = ((200, 150), (131, 307))
+_CHECKED_SIZES = ((200, 150), (131, 307), (400, 40))
 
 
 def _trace(
-    module: nn.Module, inputs: dict[str, Tensor], axes: tuple[int, int], outputs: list[str]
+    module: nn.Module, inputs: dict[str, Tensor], axes: tuple[int, ...], outputs: list[str]
 ) -> onnx.ModelProto:
     """Convert a module whose first input may have any height and width, on ``axes``."""
     shapes: Any = [dict.fromkeys(axes, torch.export.Dim.AUTO), *[None] * (len(inputs) - 1)]
@@ -52,8 +51,11 @@ def _joined(prepare: Prepare, detect: Detect) -> onnx.ModelProto:
     image = torch.zeros(480, 640, 3, dtype=torch.uint8)
     first = _trace(prepare, {"image": image}, (0, 1), _BETWEEN)
     pixels, *sizes = prepare(image)
-    inputs = dict(zip(_BETWEEN, [pixels.contiguous(), *sizes], strict=True))
-    second = _trace(detect, inputs | {"score_thr": torch.zeros(())}, (2, 3), _OUTPUTS)
+    fixed = pixels.shape == prepare(image[:, :20])[0].shape == prepare(image[:20])[0].shape
+    # The tracer takes a side of 1 for a constant, so even the coarsest map must have more.
+    pixels = torch.zeros(pixels.shape if fixed else (1, 3, 896, 1792))
+    inputs = dict(zip(_BETWEEN, [pixels, *sizes], strict=True)) | {"score_thr": torch.zeros(())}
+    second = _trace(detect, inputs, () if fixed else (2, 3), _OUTPUTS)
     first = onnx.compose.add_prefix(first, "prepare/", rename_inputs=False)
     model = onnx.compose.merge_models(first, second, [(f"prepare/{n}", n) for n in _BETWEEN])
     del model.graph.input[1:]
@@ -83,37 +85,36 @@ def _difference(expected: Any, actual: list[np.ndarray], side: int) -> float:
     return gaps.masked_fill(expected.labels[:, None] != labels, 1).amin(1).median().item()
 
 
+def _checked(model: onnx.ModelProto, detector: Any, steps: Any) -> float:
+    """Compare with no threshold on scores, since a trained detector finds nothing in noise."""
+    detector.bbox_head.test_cfg["score_thr"] = 0
+    providers = ["CPUExecutionProvider"]
+    session = onnxruntime.InferenceSession(_with_threshold(model, 0), providers=providers)
+    noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(24, 24, 3), dtype="uint8"))
+    differences = []
+    for size in _CHECKED_SIZES:
+        rgb = np.asarray(noise.resize(size))
+        actual = session.run(None, {"image": rgb})
+        differences.append(_difference(stock.detect(detector, steps, rgb), actual, max(size)))
+    return max(differences)
+
+
 @torch.no_grad()
 def write_onnx_boxes(checkpoint: Checkpoint, path: Path) -> float:
     """Write the model, and return its largest difference from mmdet over the checked images."""
     detector, steps = stock.stock_detector(checkpoint), stock.image_steps(checkpoint)
     detect = Detect(detector, list(STOCK_HEADS.values())).eval()
     prepare = Prepare(steps.transforms, detector.data_preprocessor).eval()
-    log = logging.getLogger("torch.onnx")
-    level = log.level
-    log.setLevel(logging.ERROR)
+    threshold = detect.settings.get("score_thr", 0)
     try:
         model = _joined(prepare, detect)
-    except RuntimeError as error:
-        reason = str(error).strip().splitlines()[0][:200]
+        difference = _checked(model, detector, steps)
+    except Exception as error:  # neither torch nor onnxruntime has one class for its refusals
+        reason = str(error).strip().partition("\n")[0][:200]
         raise ValueError(
             f"the network of {checkpoint.path} cannot be converted for images of any size "
             f"({reason}): use --onnx, which takes one size"
         ) from error
-    finally:
-        log.setLevel(level)
     onnx.helper.set_model_props(model, {"classes": json.dumps(checkpoint.classes)})
-    path.write_bytes(_with_threshold(model, detect.settings.get("score_thr", 0)))
-
-    # Checked with no threshold, since a trained detector finds nothing in noise.
-    detect.settings["score_thr"] = 0
-    providers = ["CPUExecutionProvider"]
-    session = onnxruntime.InferenceSession(_with_threshold(model, 0), providers=providers)
-    noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(24, 24, 3), dtype="uint8"))
-    images = [np.asarray(noise.resize(size)) for size in _CHECKED_SIZES]
-    return max(
-        _difference(
-            stock.detect(detector, steps, rgb), session.run(None, {"image": rgb}), max(rgb.shape)
-        )
-        for rgb in images
-    )
+    path.write_bytes(_with_threshold(model, threshold))
+    return difference

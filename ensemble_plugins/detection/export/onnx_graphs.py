@@ -118,6 +118,14 @@ class Prepare(nn.Module):
         return pixels, shown.flip(0).float(), (size / resized).flip(0).float()
 
 
+def _best(logits: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """Return the ``most`` highest logits and their places, filled up with ones that score 0."""
+    if most <= 0:
+        return logits, torch.arange(logits.shape[0])
+    best, places = torch.cat([logits, logits.new_full((most,), -torch.inf)]).topk(most)
+    return best, places * (best > -torch.inf)
+
+
 class Detect(nn.Module):
     """A single-stage detector with its decoding and NMS, for one prepared image."""
 
@@ -145,8 +153,7 @@ class Detect(nn.Module):
         levels = []
         for places, *maps in zip(priors, *outputs, strict=True):
             logits, offsets, *centreness = (each[0].permute(1, 2, 0).flatten() for each in maps)
-            count = torch.sym_min(most, logits.shape[0]) if most > 0 else logits.shape[0]
-            logits, pairs = logits.topk(count)
+            logits, pairs = _best(logits, most)
             scores, rows = logits.sigmoid(), pairs // head.cls_out_channels
             boxes = head.bbox_coder.decode(places[rows], offsets.view(-1, 4)[rows])
             final = scores * centreness[0][rows].sigmoid() if centreness else scores
