@@ -45,6 +45,18 @@ def test_a_classifiers_loss_is_the_cpus(settings, dtype, tolerance):
     check_against_cpu(model, classifier_loss, torch.randn(16, 3, 32, 32), dtype, tolerance)
 
 
+def test_a_checkpointed_treenet_under_data_parallel_has_the_cpus_loss():
+    def loss_of(model, images, labels):
+        if images.is_cuda:
+            model.set_grad_checkpointing()
+            model = torch.nn.DataParallel(model, device_ids=[0, torch.cuda.device_count() - 1])
+        return classifier_loss(model, images, labels)
+
+    settings = {"branch_after": "layer2", "objective": "distillation", "diversity": "adversarial"}
+    model = timm.create_model("ensemble_test_resnet", num_classes=4, **settings).eval()
+    check_against_cpu(model, loss_of, torch.randn(16, 3, 32, 32), torch.float32, 2e-3)
+
+
 @pytest.mark.parametrize("settings", [{}, {"window_layer": "layer2"}], ids=str)
 def test_a_classifiers_loss_never_waits_for_the_device(settings):
     task = EnsembleTask(timm.create_model("ensemble_test_resnet", num_classes=4, **settings).cuda())

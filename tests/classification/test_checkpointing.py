@@ -134,3 +134,16 @@ def test_a_shared_layer_that_runs_twice_in_a_recomputed_segment_is_refused(image
     wrap(model, 2, branch_after="stages.1.6")
     with pytest.raises(ValueError, match=r"'stages\.1\.3' runs several times.*whole block"):
         gradients(checkpointed(model), images)
+
+
+class Stage(nn.Sequential):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.parametrize("keyword", ["branch_after", "window_layer", "diversity_layers"])
+def test_a_layer_that_checkpointing_bypasses_is_named(images, keyword):
+    model = stock("test_resnet")
+    model.layer2 = Stage(*model.layer2)
+    with pytest.raises(ValueError, match=r"'layer2'.*was not run.*gradient checkpointing"):
+        gradients(checkpointed(wrap(model, **{keyword: "layer2"})), images)

@@ -165,3 +165,12 @@ def test_data_parallel_cuts_windows_in_each_replica(parallel, images):
     for module in model.children():
         module.eval()
     torch.testing.assert_close(step(parallel(model), images), step(model, images))
+
+
+def test_a_wrapper_that_skips_the_models_hooks_is_named(images):
+    class Direct(TwoReplicas):
+        def forward(self, images):
+            return self.module.forward(images)
+
+    with pytest.raises(ValueError, match="Direct bypassed the ensemble's hooks"):
+        member_outputs(Direct(create()), images)

@@ -46,7 +46,7 @@ def test_the_stock_options_resume_validate_and_export(cli, python, train):
     flags = (
         "--model ensemble_test_resnet --model-kwargs diversity=adversarial --mixup 0.2 --cutmix 1 "
         "--smoothing 0.1 --bce-loss --model-ema --amp --amp-dtype bfloat16 --grad-accum-steps 2 "
-        "--layer-decay 0.8 --opt adamw"
+        "--layer-decay 0.8 --opt adamw --grad-checkpointing"
     )
     first = train("first", flags)
     second = train("second", f"{flags} --epochs 2 --resume out/first/last.pth.tar")
