@@ -15,6 +15,8 @@ from ensemble_plugins.core.measures import agreement, calibration_bins, classifi
 class EnsembleAccuracy(BaseMetric):
     """Accuracy, likelihood and calibration, and for an ensemble how its members do."""
 
+    default_prefix = ""
+
     def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
         self.results += [[value.cpu() for value in sample["row"]] for sample in data_samples]
 

@@ -46,7 +46,35 @@ def table_rows(comparison: dict[str, Any]) -> list[list[str]]:
                 f"{arm['flops'] / 1e6:,.1f}",
             ]
         )
+    if ceiling := comparison.get("ceiling"):
+        name = f"ceiling: {ceiling['members']} {ceiling['of']} together"
+        scores = " ".join(f"{score:.4f}" for score in ceiling["scores"])
+        rows.append(
+            [name, f"{ceiling['mean']:.4f}", scores, "", "", f"{ceiling['flops'] / 1e6:,.1f}"]
+        )
     return rows
+
+
+def ceiling_lines(comparison: dict[str, Any]) -> list[str]:
+    """Say how much of the true ensemble's gain was kept."""
+    if not (ceiling := comparison.get("ceiling")):
+        return []
+    if (share := ceiling["share_kept"]) is None:
+        return ["The true ensemble has no gain over the baseline here."]
+    if share <= 0:
+        return ["The ensemble keeps none of the true ensemble's gain over the baseline."]
+    return [f"The ensemble keeps {share:.0%} of the true ensemble's gain over the baseline."]
+
+
+def _class_rows(comparison: dict[str, Any]) -> list[list[str]]:
+    """Return a header, then each class's score in each arm, the ensemble's weakest first."""
+    arms = {name: arm.get("per_class", {}) for name, arm in _arms(comparison).items()}
+    classes = sorted(arms["ensemble"], key=arms["ensemble"].get)
+    cells = [
+        [f"{arm[name]:.3f}" if name in arm else "" for arm in arms.values()] for name in classes
+    ]
+    rows = [[name, *row] for name, row in zip(classes, cells, strict=True)]
+    return [["class", *arms], *rows] if rows else []
 
 
 def tuning_lines(comparison: dict[str, Any]) -> list[str]:
@@ -60,14 +88,23 @@ def tuning_lines(comparison: dict[str, Any]) -> list[str]:
     return lines
 
 
+def _losses(run: Path) -> dict[int, float]:
+    losses: dict[int, float] = {}
+    for log in (folder / "vis_data/scalars.json" for folder in workdir.log_folders(run)):
+        # A killed run can leave half a line at the end.
+        lines = log.read_text().split("\n")[:-1] if log.exists() else []
+        losses |= {row["step"]: row["loss"] for row in map(json.loads, lines) if "loss" in row}
+    return losses
+
+
 def _loss_curves(runs: dict[str, Path]) -> dict[str, Figure]:
     figure, axes = new_plot("step", "training loss (each arm's own objective)")
     for name, run in runs.items():
+        stages = [path for path in run.glob(f"{workdir.STAGES}/*") if workdir.log_folders(path)]
         losses: dict[int, float] = {}
-        for log in (folder / "vis_data/scalars.json" for folder in workdir.log_folders(run)):
-            # A killed run can leave half a line at the end.
-            lines = log.read_text().split("\n")[:-1] if log.exists() else []
-            losses |= {row["step"]: row["loss"] for row in map(json.loads, lines) if "loss" in row}
+        for stage in [run, *sorted(stages, key=lambda path: workdir.log_folders(path)[0].name)]:
+            before = max(losses, default=0)  # a merge's runs stand one after the other
+            losses |= {before + step: loss for step, loss in _losses(stage).items()}
         if losses:  # a config may log to other back ends alone
             axes.plot(list(losses), list(losses.values()), label=name)
     if not axes.lines:
@@ -97,6 +134,8 @@ def write_report(job: Job, comparison: dict[str, Any], work_dir: Path) -> None:
         title=work_dir.resolve().name,
         comparison=comparison,
         rows=table_rows(comparison),
+        ceiling=ceiling_lines(comparison),
+        classes=_class_rows(comparison),
         tuning=tuning_lines(comparison),
         pictures={title: base64.b64encode(png).decode() for title, png in pictures.items()},
     )

@@ -1,25 +1,31 @@
 """Training and testing one config."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
 from pathlib import Path
 from typing import Any
 
 from mmengine import Config
 from mmengine.dist import barrier, is_main_process
-from mmengine.runner import Runner
-from torch.utils.flop_counter import FlopCounterMode
 
-from ensemble_plugins.engine import workdir
+from ensemble_plugins.engine import calibration, fingerprint, workdir
 from ensemble_plugins.engine.checkpoint import Checkpoint
-from ensemble_plugins.engine.config import set_data_root
+from ensemble_plugins.engine.config import (
+    overridden,
+    set_data_root,
+    use_validation_split,
+    validates_on_test_data,
+)
+from ensemble_plugins.engine.evaluate import Bench, evaluate, facts_of
+from ensemble_plugins.engine.fit import config_errors, fit, runner_for, save, trainer_for
 from ensemble_plugins.engine.job import Job
-from ensemble_plugins.engine.machine import place_runner, set_precision
-from ensemble_plugins.engine.runner import FINAL, LAST, build_runner
+from ensemble_plugins.engine.machine import join_ranks
+from ensemble_plugins.engine.merge_plan import Plan
+from ensemble_plugins.engine.merger import described, merger_of
+from ensemble_plugins.engine.merging import Judge, Merging
+from ensemble_plugins.engine.runner import FINAL
+from ensemble_plugins.engine.survey import survey
 from ensemble_plugins.io.atomic import staged, write_json
-from ensemble_plugins.io.images import check_image
-from ensemble_plugins.io.progress import track
 
 
 def attach_data(job: Job, config: Config, data: Path | None, work_dir: Path) -> None:
@@ -39,41 +45,68 @@ def attach_data(job: Job, config: Config, data: Path | None, work_dir: Path) -> 
         raise ValueError("this config needs your images: pass --data DIR")
 
 
-@contextmanager
-def _config_errors() -> Iterator[None]:
-    """Report a component that refuses its settings as a fault of the config."""
-    try:
-        yield
-    except (AssertionError, AttributeError, KeyError, RuntimeError, TypeError) as error:
-        reason = str(error).strip("'\"").partition(". Please check")[0]
+def on_validation(config: Config) -> Config:
+    """Return a copy of the config that tests on its validation split."""
+    config = copy.deepcopy(config)
+    use_validation_split(config)
+    return config
+
+
+def _hold_out(config: Config, plan: Plan | None) -> bool:
+    """Keep the validation images out of training if anything is fitted on them, and say if so."""
+    chooses = plan is not None and plan.validates
+    if chooses and (config.get("all_data") or validates_on_test_data(config)):
         raise ValueError(
-            f"cannot build the config: {reason}. Check it and --cfg-options"
-        ) from error
+            f"merge.method={plan.method!r} needs validation images that neither train nor test: "
+            "give it some, or set merge.method=average"
+        )
+    if config.get("calibrate") is True and (lack := calibration.lacks_images(config)):
+        warnings.warn(f"{lack}, so the confidences are not calibrated", stacklevel=1)
+        config.calibrate = False
+    if holds := chooses or config.get("calibrate") is True:
+        config.train_dataloader = on_validation(config).train_dataloader
+    return holds or bool(config.get("validate"))
 
 
-def _check_test_images(dataset: Any) -> None:
-    """Find a damaged test image before the training that it would waste. Our data sets alone."""
-    paths = dataset.image_paths() if hasattr(dataset, "image_paths") else []
-    for path in track(paths, "check test images", len(paths)) if is_main_process() else paths:
-        check_image(path)
+def _prepared(job: Job, config: Config) -> tuple[Config, str]:
+    """Return the config with all that follows from its data, and a digest of that data."""
+    config, plan = copy.deepcopy(config), Plan.of(config)
+    calibration.check(config, merger_of(job))
+    with config_errors():
+        whole = copy.deepcopy(config)
+        job.configure(whole, None)  # which may find that no image is left to test on
+        if whole.get("all_data"):
+            config.all_data = True
+        validates = _hold_out(config, plan)
+        if config.get("calibrate") is None and not validates:
+            config = whole
+        else:
+            job.configure(config, None)
+        loaders = {"train": config.train_dataloader}
+        if not config.get("all_data"):
+            loaders |= {"validation": on_validation(config).test_dataloader} if validates else {}
+            loaders["test"] = config.test_dataloader
+        return config, survey(config, loaders)
 
 
-def _test(job: Job, runner: Runner, trained: Checkpoint, work_dir: Path) -> dict[str, Any]:
-    trained.load_into(runner.model.module if runner.distributed else runner.model)
-    runner._has_loaded = True
-    metrics = runner.test()
-    network, inputs = job.deployed(trained)
-    with FlopCounterMode(display=False) as counter:
-        network(inputs[:1])
-    metrics["parameters"] = sum(parameter.numel() for parameter in network.parameters())
-    metrics["flops"] = counter.get_total_flops()
-    if "train_seconds" in trained.meta:
-        metrics["train_seconds"] = round(trained.meta["train_seconds"], 2)
-    if is_main_process():
-        details = getattr(runner.test_evaluator.metrics[0], "details", None)
-        write_json(work_dir / workdir.DETAILS, details)
-        write_json(work_dir / workdir.METRICS, metrics)  # last: it marks the run as finished
-    return metrics
+def _check_resumable(work_dir: Path, settings: dict[str, Any], *, resume: bool) -> None:
+    ways_out = "pass --overwrite, or another --work-dir"
+    if not resume:
+        raise FileExistsError(f"{work_dir} already holds a run: --resume it, or {ways_out}")
+    path, finished = work_dir / workdir.SETTINGS, (work_dir / workdir.METRICS).exists()
+    stored = workdir.read_json(path) if path.exists() else {}
+    if changed := fingerprint.differences(stored, settings, finished=finished):
+        raise FileExistsError(f"the run in {work_dir} differs in {', '.join(changed)}: {ways_out}")
+
+
+def _merged(job: Job, config: Config, plan: Plan, work_dir: Path, device: str, title: str) -> None:
+    merger, judge = merger_of(job), None
+    single = merger.without_branches(config)
+    if plan.validates:
+        bench = Bench(merger, on_validation(single), work_dir, device)
+        judge = Judge(lambda _: bench, config.get("metric", job.METRIC))
+    merged = Merging(merger, single, work_dir, device, title).train(config, plan, judge)
+    save(described(merged, single, merged.state_dict), work_dir / FINAL)
 
 
 def train(
@@ -91,45 +124,42 @@ def train(
 
     With ``resume``, whatever the run in ``work_dir`` already did is not done again.
     """
-    config = copy.deepcopy(config)
-    if amp:
-        config.amp = True
-    with _config_errors():
-        job.configure(config, None)
-    settings = workdir.settings_of(config)
-    if workdir.has_results(work_dir) and not overwrite:
-        ways_out = "pass --overwrite, or another --work-dir"
-        if not resume:
-            raise FileExistsError(f"{work_dir} already holds a run: --resume it, or {ways_out}")
-        if changed := workdir.changed_settings(work_dir, settings):
-            raise FileExistsError(
-                f"the run in {work_dir} differs in {', '.join(changed)}: {ways_out}"
-            )
-        if (work_dir / workdir.METRICS).exists():
-            return workdir.read_json(work_dir / workdir.METRICS)
+    join_ranks(device)
+    config, digest = _prepared(job, overridden(config, {"amp": True} if amp else {}))
+    settings, plan = fingerprint.settings_of(config, device, digest), Plan.of(config)
+    merger, title = merger_of(job), title or work_dir.name
+    with workdir.locked(work_dir):
+        workdir.refuse_foreign_files(work_dir)
+        if workdir.has_results(work_dir) and not overwrite:
+            _check_resumable(work_dir, settings, resume=resume)
+            if (work_dir / workdir.METRICS).exists():
+                return workdir.read_json(work_dir / workdir.METRICS)
 
-    config.work_dir = str(work_dir)
-    config.resume = not overwrite and (work_dir / LAST).exists()
-    if config.resume:
-        config.load_from = str(work_dir / LAST)
-    set_precision(config, device)
-    place_runner(config, device)
-    with _config_errors():
-        runner = build_runner(config, title or work_dir.name)
-        runner.train_loop, runner.test_loop  # noqa: B018 - built now, so bad data fails early
-        runner.optim_wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
-    _check_test_images(runner.test_dataloader.dataset)
-    if is_main_process():
-        if overwrite:  # only now, so that a mistyped option costs no results
-            workdir.clear(work_dir, keep=Path(runner.log_dir))
-        write_json(work_dir / workdir.SETTINGS, settings)
-    barrier()
-    if not (work_dir / FINAL).exists():
-        runner.train()
-    barrier()
-    if is_main_process():
-        (work_dir / LAST).unlink(missing_ok=True)
-    return _test(job, runner, Checkpoint.read(work_dir / FINAL), work_dir)
+        single = merger.without_branches(config) if plan else config
+        runner = trainer_for(single, work_dir, device, title, resume=not overwrite)
+        with config_errors():
+            if not config.get("all_data"):
+                runner.test_loop  # noqa: B018 - built now, so that a bad metric fails early
+            if plan:
+                Merging(merger, single, work_dir, device, title).rehearse(config, plan, runner)
+        barrier()
+        if is_main_process():
+            if overwrite:  # only now, so that a mistyped option costs no results
+                workdir.clear(work_dir, keep=Path(runner.log_dir))
+            write_json(work_dir / workdir.SETTINGS, settings)
+        barrier()
+        if plan and not (work_dir / FINAL).exists():
+            _merged(job, config, plan, work_dir, device, title)
+        trained = fit(runner)
+        if config.get("calibrate") and "calibration" not in trained.meta:
+            calibrated = calibration.calibrated(merger, single, trained, work_dir, device)
+            trained = save(calibrated, work_dir / FINAL)
+        if not config.get("all_data"):
+            return evaluate(job, runner, trained, work_dir)
+        facts = facts_of(job, trained)
+        if is_main_process():
+            write_json(work_dir / workdir.METRICS, facts)
+        return facts
 
 
 def run_test(
@@ -144,15 +174,19 @@ def run_test(
     """Test a checkpoint under a config whose data is attached, and return the metrics."""
     if trained.job != config.job:
         raise ValueError(f"{trained.path} is a {trained.job} model: give a {trained.job} config")
-    if (work_dir / workdir.METRICS).exists() and not overwrite:
-        raise FileExistsError(
-            f"{work_dir} already holds results: pass --overwrite, or another --work-dir"
-        )
+    join_ranks(device)
     config = copy.deepcopy(config)
-    config.work_dir = str(work_dir)
-    place_runner(config, device)
-    with _config_errors():
-        job.configure(config, trained)
-        runner = build_runner(config, trained.path.name)
-        runner.test_loop  # noqa: B018
-    return _test(job, runner, trained, work_dir)
+    if "merge" in trained.meta:
+        config = merger_of(job).without_branches(config)
+    with workdir.locked(work_dir):
+        if (work_dir / workdir.METRICS).exists() and not overwrite:
+            raise FileExistsError(
+                f"{work_dir} already holds results: pass --overwrite, or another --work-dir"
+            )
+        workdir.refuse_foreign_files(work_dir)
+        with config_errors():
+            job.configure(config, trained)
+            survey(config, {"test": config.test_dataloader})
+            runner = runner_for(config, work_dir, device, trained.path.name)
+            runner.test_loop  # noqa: B018
+        return evaluate(job, runner, trained, work_dir)

@@ -63,18 +63,24 @@ def search_ranges(arms: Mapping[str, Config]) -> dict[str, Ranges]:
 
 
 def search(
-    ranges: Ranges, trials: int, score: Callable[[int, dict[str, float]], float]
+    ranges: Ranges,
+    trials: int,
+    score: Callable[[int, dict[str, float]], float],
+    *,
+    lower_is_better: bool = False,
 ) -> dict[str, Any]:
-    """Return every trial, and the ``settings`` of the first that scored highest.
+    """Return every trial, and the ``settings`` of the first that scored best.
 
     Trial 0 changes nothing. The rest depend only on the scores before them, so a search that is
     started again asks for the runs that it already has.
     """
     import optuna
 
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    sign, verbosity = -1 if lower_is_better else 1, optuna.logging.get_verbosity()
     sampler = optuna.samplers.TPESampler(seed=0, n_startup_trials=_RANDOM_TRIALS)
+    optuna.logging.set_verbosity(optuna.logging.ERROR)  # it announces each study
     study = optuna.create_study(direction="maximize", sampler=sampler)
+    optuna.logging.set_verbosity(verbosity)
     done: list[dict[str, Any]] = []
     for number in range(trials):
         trial = study.ask() if number else None
@@ -86,10 +92,11 @@ def search(
         try:
             value = score(number, settings)
         except DivergedError:
-            value = -math.inf
+            value = -sign * math.inf
         if trial:
-            study.tell(trial, value)
+            study.tell(trial, sign * value)
         done.append({"settings": settings, "score": value if math.isfinite(value) else None})
     if not (finished := [trial for trial in done if trial["score"] is not None]):
         raise ValueError("every trial diverged: lower optim_wrapper.optimizer.lr")
-    return {"settings": max(finished, key=lambda trial: trial["score"])["settings"], "trials": done}
+    best = max(finished, key=lambda trial: sign * trial["score"])
+    return {"settings": best["settings"], "trials": done}

@@ -1,26 +1,24 @@
 """A run's folder: what it holds, and when it may be written again."""
 
-import hashlib
 import json
-import os
 import shutil
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from mmengine import Config
+from mmengine.dist import barrier, is_main_process
 
-from ensemble_plugins.engine.config import data_roots
 from ensemble_plugins.engine.runner import FINAL, LAST
-from ensemble_plugins.io.images import is_hidden, list_images
 
 METRICS, DETAILS, SETTINGS = "metrics.json", "details.json", "settings.json"
 PICTURES = "pictures"
 """A folder of PNG files that a hook drew, which a comparison's report shows."""
-_ANNOTATIONS = "annotations_digest"
-_ANNOTATION_SUFFIXES = {".csv", ".json", ".mat", ".sqlite", ".txt", ".xml"}
-# These mark a run, a comparison, an export or an index that was put among the data.
-_OUR_FOLDERS = {SETTINGS, "comparison.json", "export.json", "manifest.json"}
+STAGES = "stages"
+"""Holds a folder for each run of a merge."""
+CEILING = "ceiling.json"
 
 
 def read_json(path: Path) -> Any:
@@ -35,55 +33,61 @@ def log_folders(work_dir: Path) -> list[Path]:
     return sorted(work_dir.glob("[0-9]" * 8 + "_" + "[0-9]" * 6))
 
 
-def _annotation_files(root: Path) -> Iterator[Path]:
-    if root.is_file():
-        yield root
-    for parent, folders, files in os.walk(root, followlinks=True):
-        if _OUR_FOLDERS.intersection(files):
-            folders[:], files = [], []
-        folders[:] = [name for name in folders if not is_hidden(name)]
-        paths = (Path(parent, name) for name in files if not is_hidden(name))
-        yield from (path for path in paths if path.suffix.lower() in _ANNOTATION_SUFFIXES)
+@contextmanager
+def locked(work_dir: Path) -> Iterator[None]:
+    """Keep other runs out of the folder. The lock ends with the process, however that ends."""
+    with ExitStack() as stack:
+        if is_main_process():
+            work_dir.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(FileLock(work_dir / ".lock", timeout=0))
+            except Timeout:
+                raise FileExistsError(
+                    f"another run is using {work_dir}: wait for it, or pass another --work-dir"
+                ) from None
+        barrier()
+        yield
 
 
-def _annotations_digest(config: Config) -> str:
-    digest = hashlib.sha256()
-    roots = [Path(root) for root in data_roots(config) if root]
-    for path in sorted(path for root in roots for path in _annotation_files(root)):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
-
-
-def settings_of(config: Config) -> dict[str, Any]:
-    """Return all that decides a run's result: its config, and digests of its data."""
-    settings = config.to_dict()
-    for key in ("baseline", "rivals", "tune", "work_dir", "checkpoint_seconds"):
-        settings.pop(key, None)
-    data = Path(config.get("data_root") or "")
-    if config.get("data_root") and data.exists():
-        files = [data] if data.is_file() else list_images(data)
-        listing = repr([(str(path), path.stat().st_size) for path in files])
-        settings["data_digest"] = hashlib.sha256(listing.encode()).hexdigest()
-    settings[_ANNOTATIONS] = _annotations_digest(config)
-    return json.loads(json.dumps(settings, default=repr))
+def name_of_dump(config: Config, work_dir: Path) -> str | None:
+    """Return the config's file name, unless the Runner's copy would replace a user's file."""
+    if config.filename is None:
+        return None
+    dump = work_dir / Path(config.filename).name
+    if dump.exists():
+        is_source = Path(config.filename).exists() and dump.samefile(config.filename)
+        if is_source or b"\nexperiment_name = " not in dump.read_bytes():
+            return None
+    return config.filename
 
 
 def has_results(work_dir: Path) -> bool:
-    return any((work_dir / name).exists() for name in (LAST, FINAL, METRICS))
+    folders = [work_dir, *work_dir.glob(f"{STAGES}/*")]
+    return any((folder / name).exists() for folder in folders for name in (LAST, FINAL, METRICS))
 
 
-def changed_settings(work_dir: Path, settings: dict[str, Any]) -> list[str]:
-    """Return the top-level keys in which the run in ``work_dir`` differs from ``settings``."""
-    stored = read_json(work_dir / SETTINGS) if (work_dir / SETTINGS).exists() else {}
-    stored.setdefault(_ANNOTATIONS, settings[_ANNOTATIONS])  # a run that recorded none
-    return sorted(key for key in {*stored, *settings} if stored.get(key) != settings.get(key))
+def refuse_foreign_files(work_dir: Path) -> None:
+    """Refuse a folder in which a file of the user's has a name that a run writes."""
+    settings = work_dir / SETTINGS
+    ours = settings.exists() and b'"train_dataloader"' in settings.read_bytes()
+    for path in settings, work_dir / DETAILS:
+        if path.exists() and not ours and (path == settings or not has_results(work_dir)):
+            raise FileExistsError(
+                f"{path} is not a run's, and would be lost: pass another --work-dir"
+            )
 
 
-def clear(work_dir: Path, keep: Path) -> None:
+def clear(work_dir: Path, keep: Path | None = None) -> None:
     """Remove what earlier runs wrote, and nothing else. ``keep`` is the new run's log folder."""
-    for name in (METRICS, DETAILS, FINAL, LAST):
+    for name in (METRICS, DETAILS, CEILING, FINAL, LAST):
         (work_dir / name).unlink(missing_ok=True)
     for folder in log_folders(work_dir):
-        if folder.name != keep.name and (folder / f"{folder.name}.log").exists():
+        if not (keep and folder.name == keep.name) and (folder / f"{folder.name}.log").exists():
             shutil.rmtree(folder)
+    clear_stages(work_dir)
+
+
+def clear_stages(work_dir: Path) -> None:
+    for stage in work_dir.glob(f"{STAGES}/*"):
+        if log_folders(stage):
+            shutil.rmtree(stage)
