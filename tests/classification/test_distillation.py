@@ -15,7 +15,7 @@ def create(name="test_resnet", classes=5, **options):
 
 
 def test_the_loss_is_the_divergence_from_the_teachers_mean():
-    student, teachers = create().eval(), [create(), create("test_efficientnet")]
+    student, teachers = create().eval(), [create(), create(act_layer="gelu")]
     before = copy.deepcopy([teacher.state_dict() for teacher in teachers])
     task = distil(
         student, teachers=teachers, criterion=F.cross_entropy, temperature=2, label_weight=0.25

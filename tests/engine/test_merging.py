@@ -69,10 +69,12 @@ def test_a_killed_merge_trains_no_finished_member_again(cli, train, monkeypatch)
 
 def test_a_greedy_merge_keeps_out_a_member_that_harms(train):
     with Path("plain.py").open("a") as file:
-        file.write("merge = dict(variations=[{}, dict(optim_wrapper=dict(optimizer=dict(lr=0)))])")
-    record = train(
-        "run", "merge.members=2", "merge.method=greedy", "metric=nll", "train_cfg.max_epochs=10"
-    )["merge"]
+        file.write(
+            "merge = dict(variations=[{}, dict(optim_wrapper=dict(optimizer=dict(maximize=True)))])"
+        )
+    record = train("run", "merge.members=2", "merge.method=greedy", "metric=nll", "ema=True")[
+        "merge"
+    ]
     scores = {name: value["nll"] for name, value in record["validation"].items()}
     assert record["result"] == "member 0"
     assert scores["member 0"] < scores["average"]
