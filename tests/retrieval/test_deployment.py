@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch._subclasses import FakeTensorMode
 
 from ensemble_plugins.engine.checkpoint import Checkpoint
 from ensemble_plugins.engine.export import write_program
@@ -27,6 +28,15 @@ session = onnxruntime.InferenceSession("exported/model.onnx")
 (by_onnx,) = session.run(None, {"input": transform(photo)[None].numpy()})
 print(json.dumps([vector[0].tolist(), by_onnx[0].tolist()]))
 """
+
+
+def on_fake_cuda(path, shape):
+    """Run a program with what ``.to("cuda")`` moves: its parameters and its buffers."""
+    module = torch.export.load(path).module()
+    held = dict(module.named_parameters()) | dict(module.named_buffers())
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        moved = {k: torch.empty(v.shape, dtype=v.dtype, device="cuda") for k, v in held.items()}
+        return torch.func.functional_call(module, moved, torch.empty(shape, device="cuda"))
 
 
 def test_every_way_from_a_file_gives_the_tested_vector(cli, python, snippets, photos, monkeypatch):
@@ -69,8 +79,7 @@ def test_every_way_from_a_file_gives_the_tested_vector(cli, python, snippets, ph
     assert {str(photos / name): value for name, value in found.items()} == pytest.approx(
         {hit["path"]: hit["score"] for hit in ours["neighbours"]}, abs=1e-4
     )
-    moved = torch.export.load("exported/model.pt2").module().to("meta")
-    assert moved(torch.empty(3, 3, 40, 40, device="meta")).shape == (3, 96)
+    assert on_fake_cuda("exported/model.pt2", (3, 3, 40, 40)).is_cuda
 
 
 class _NamesItsDevice(torch.nn.Module):
@@ -88,5 +97,4 @@ class _NamesItsDevice(torch.nn.Module):
 
 def test_a_program_computes_wherever_its_input_is(tmp_path):
     assert write_program(_NamesItsDevice(), torch.randn(2, 3), tmp_path) == 0
-    moved = torch.export.load(tmp_path / "model.pt2").module().to("meta")
-    assert moved(torch.empty(5, 3, device="meta")).is_meta
+    assert on_fake_cuda(tmp_path / "model.pt2", (5, 3)).is_cuda

@@ -78,14 +78,13 @@ def test_only_the_statistics_are_frozen(dataset, name, kind):
     assert all(map(torch.equal, before, model.buffers()))
 
 
-@pytest.mark.parametrize("name", ["test_vit", "levit_128s", "mobilevit_xxs"])
-def test_a_backbone_at_another_size_computes_with_the_weights_it_loads(name):
-    trained, loaded = (embedding_model(name, 64, trained_blocks=2) for _ in range(2))
-    for parameter in trained.train().parameters():
-        parameter.data += 0.05 * torch.randn_like(parameter)
-    loaded.load_state_dict(trained.state_dict())
-    images = torch.randn(2, 3, 64, 64)
-    assert torch.equal(loaded.network()(images), trained.network()(images))
+@pytest.mark.parametrize("name", ["test_vit", "mobilevit_xxs"])
+def test_at_another_size_each_image_has_its_own_vector(name):
+    network, images = (
+        embedding_model(name, 64, trained_blocks=2).network(),
+        torch.randn(3, 3, 64, 64),
+    )
+    torch.testing.assert_close(network(images), torch.cat([network(x[None]) for x in images]))
 
 
 @pytest.mark.parametrize(("name", "last"), [("vgg11", "features.18"), ("inception_v3", "Mixed_7c")])

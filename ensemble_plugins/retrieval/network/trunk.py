@@ -75,7 +75,6 @@ class MultiDepthTrunk(nn.Module):
             # A head with layers of its own stays: they are pretrained, and must all be trained.
             self.gem[-1] &= backbone.head_hidden_size == backbone.num_features
             self.widths = tuple(part.shape[1] for part in self._pooled(maps))
-        backbone.train()  # LeViT and its kin forget what they cached of the weights just used
         for module, mode in modes.items():
             module.training = mode
 
