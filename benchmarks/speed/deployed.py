@@ -22,10 +22,10 @@ from torch.profiler import ProfilerActivity, profile
 from training import retinanet
 
 from ensemble_plugins.classification import fold, wrap
-from ensemble_plugins.detection import stock
 from ensemble_plugins.detection.acf.channels import ChannelSampler
 from ensemble_plugins.detection.acf.detector import ACFDetector, Search
 from ensemble_plugins.detection.acf.pyramid import Pyramid
+from ensemble_plugins.detection.export import stock
 from ensemble_plugins.engine.checkpoint import Checkpoint
 from ensemble_plugins.engine.export import write_program
 from ensemble_plugins.io.fddb import read_folds
