@@ -38,6 +38,8 @@ def _seed_worker(worker: int, rank: int) -> None:
 class QuietRunner(Runner):
     """Keeps the full log in the work directory, and reads checkpoints without running code."""
 
+    _has_loaded: bool
+
     @property
     def plain_model(self) -> nn.Module:
         return self.model.module if is_model_wrapper(self.model) else self.model

@@ -115,7 +115,7 @@ class ValidationHook(Hook):
             runner.plain_model.load_state_dict(self.weights)
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
-        record = {"metric": self.metric, "scores": dict(self.scores), "kept": None}
+        record: dict[str, Any] = {"metric": self.metric, "scores": dict(self.scores), "kept": None}
         if self.weights is not None:
             checkpoint[BEST_WEIGHTS], record["kept"] = self.weights, self.best
         checkpoint["meta"]["validation"] = record

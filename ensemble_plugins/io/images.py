@@ -181,7 +181,8 @@ def find_images(folder: Path, skipped: list[str]) -> list[Path]:
     """Return every path to an image under ``folder``, sorted, and tell ``skipped`` of the rest."""
     require_folder(folder)
     repeated: list[Path] = []
-    found, others = [], defaultdict(list)
+    found: list[Path] = []
+    others: dict[str, list[Path]] = defaultdict(list)
     for path in walk_files(folder, repeated):
         (found if is_image(path) else others[path.suffix.lower()]).append(path)
     for suffix, paths in sorted(others.items()):

@@ -1,5 +1,7 @@
 """Telling a data set's training, validation and test parts from its classes."""
 
+import warnings
+from collections import defaultdict
 from pathlib import Path
 
 from ensemble_plugins.io.images import holds_images, is_hidden, is_image
@@ -76,6 +78,28 @@ def _find_parts(root: Path, skipped: list[str]) -> dict[str, Path]:
     return found
 
 
+def _same_leaf(one: str, other: str) -> bool:
+    """Whether two paths end in one name, and differ only in levels that one of them lacks."""
+    short, long = sorted((one.split("/"), other.split("/")), key=len)
+    levels = iter(long)
+    return short[-1] == long[-1] and all(name in levels for name in short)
+
+
+def _named_as_in(training: list[Sample], samples: list[Sample]) -> list[Sample]:
+    """Give a leaf that lies at another depth than in the training split the name it has there."""
+    theirs, ours = ({sample.label for sample in part} for part in (training, samples))
+    unmatched = defaultdict(list)
+    for label in theirs - ours:
+        unmatched[label.rpartition("/")[2]].append(label)
+    names = {}
+    for label in sorted(ours - theirs):
+        alike = [each for each in unmatched[label.rpartition("/")[2]] if _same_leaf(label, each)]
+        if len(alike) == 1:
+            names[label] = alike[0]
+            warnings.warn(f"the folder {label} is read as the class {alike[0]}", stacklevel=1)
+    return [sample._replace(label=names.get(sample.label, sample.label)) for sample in samples]
+
+
 def read_parts(
     root: Path, classes: str = "top", skipped: list[str] | None = None
 ) -> dict[str, list[Sample]]:
@@ -89,11 +113,16 @@ def read_parts(
     found = _find_parts(root, skipped) if root.is_dir() else {}
     if not found:
         return {"train": read_labelled(root, classes, skipped)}
+    read = {
+        part: read_samples(source, classes, skipped, warn=part == "train")
+        for part, source in found.items()
+    }
     parts = {}
     seen: dict[object, Sample] = {}
     for part in ("test", "val", "train"):
         if part in found:
-            samples = read_samples(found[part], classes, skipped, warn=part == "train")
+            by_leaf = classes == "leaf" and found[part].is_dir()
+            samples = _named_as_in(read["train"], read[part]) if by_leaf else read[part]
             parts[part] = each_file_once(samples, seen, skipped)
     if not parts["train"]:
         raise ValueError(f"every image of {found['train']} is also held out: separate the splits")

@@ -82,3 +82,9 @@ def test_a_file_in_two_splits_is_never_trained_on(read, tmp_path):
     parts = read_parts(tmp_path)
     names = {part: [sample.path.name for sample in samples] for part, samples in parts.items()}
     assert names == {"train": ["2.jpg"], "test": ["3.jpg", "soft.jpg"]}
+
+
+def test_a_leaf_that_lies_deeper_in_one_split_is_the_same_class(read):
+    names = "train/veg/cap/1.jpg train/a/x/1.jpg test/veg/mushroom/cap/2.jpg test/b/x/2.jpg"
+    with pytest.warns(UserWarning, match="veg/mushroom/cap is read as the class veg/cap"):
+        assert read(names, classes="leaf")["test"] == ["b/x", "veg/cap"]
