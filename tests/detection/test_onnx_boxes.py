@@ -74,9 +74,10 @@ def test_onnxruntime_alone_gives_the_boxes_of_predict(kind, tmp_path, photo, run
     outputs = run_onnx(tmp_path / "model.onnx", pictures)
     for picture, (boxes, scores, labels) in zip(pictures, outputs, strict=True):
         expected = predict(picture)["detections"]
-        assert ["abc"[label] for label in labels] == [each["label"] for each in expected]
         assert scores == pytest.approx([each["score"] for each in expected], abs=1e-4)
-        np.testing.assert_allclose(boxes, [each["box"] for each in expected], atol=0.1)
+        for each in expected:  # scores that all but tie may come in either order
+            gaps = np.abs(np.array(boxes) - each["box"]).max(1)
+            assert gaps[np.equal(labels, "abc".index(each["label"]))].min() < 0.1
         counts.append(len(expected))
     assert min(counts[:-1]) > 0 == counts[-1]
 
