@@ -52,6 +52,9 @@ def test_the_export_needs_no_package_of_ours(cli, run, python, snippets, save_tu
     done = python(f"{code}print(found.ellipses.tolist())", without=["ensemble_plugins"])
     ellipses = json.loads(done.stdout.splitlines()[-1])
     assert ellipses[0] == pytest.approx(ours["detections"][0]["ellipse"], abs=0.01)
+
+
+def test_onnx_boxes_is_refused_by_name(cli, run):
     error = cli.error("export", run / "final.pth", "boxes", "--onnx-boxes")
     assert "cannot express PoseTemplates" in error
 

@@ -26,6 +26,7 @@ def same_value_and_gradient(ours, theirs, inputs):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.skipif(mmcv_ops.are_compiled(), reason="the compiled op has no kernel for a CPU")
 def test_focal_loss_equals_mmdets_python_version():
     from mmcv.ops import sigmoid_focal_loss
     from mmdet.models.losses.focal_loss import py_sigmoid_focal_loss
@@ -113,7 +114,8 @@ def test_a_detector_with_compiled_layers_stays_channels_first(monkeypatch, compi
     assert model[0].weight.is_contiguous() == compiled
 
 
-def test_a_two_stage_detector_takes_a_step_in_bfloat16():
+@pytest.mark.parametrize("guarded", sorted({True, mmcv_ops.are_compiled()}))
+def test_a_two_stage_detector_takes_a_step_in_bfloat16(guarded):
     from mmdet.registry import MODELS
     from mmdet.testing import demo_mm_inputs
     from mmdet.utils import register_all_modules
@@ -127,7 +129,7 @@ def test_a_two_stage_detector_takes_a_step_in_bfloat16():
     config.roi_head.bbox_roi_extractor.out_channels = 8
     config.roi_head.bbox_head.update(in_channels=8, fc_out_channels=8)
     model = MODELS.build(config)
-    if mmcv_ops.are_compiled():
+    if guarded:
         guard_compiled_ops(model)
     ChannelsLastHook().before_run(SimpleNamespace(model=model))
     batch = model.data_preprocessor(demo_mm_inputs(1, [[3, 64, 64]], num_items=[2]), True)

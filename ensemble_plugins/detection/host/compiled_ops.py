@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from mmdet.models.losses import FocalLoss
+from mmdet.models.roi_heads import BaseRoIExtractor
 from mmdet.registry import HOOKS
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
@@ -31,7 +32,8 @@ def _widen_outputs(module: nn.Module, inputs: Any, outputs: Any) -> Any:
 def guard_compiled_ops(model: nn.Module) -> None:
     """Have ``model`` give RoIAlign, focal loss and NMS tensors that they can read."""
     for module in model.modules():
-        if is_mmcv_op(module) or isinstance(module, FocalLoss):
+        # An extractor gathers RoIAlign's results in a tensor of its own input's type.
+        if is_mmcv_op(module) or isinstance(module, FocalLoss | BaseRoIExtractor):
             module.register_forward_pre_hook(_prepare_inputs)
         elif isinstance(module, BaseDenseHead):  # whose proposals go through NMS in training
             module.register_forward_hook(_widen_outputs)
