@@ -9,13 +9,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ensemble_plugins.api.merging import distil
+    from ensemble_plugins.api.merging import distil, merge
     from ensemble_plugins.api.models import export, load
     from ensemble_plugins.api.runs import compare, train
     from ensemble_plugins.core.averaging import average
 
 __version__ = "0.1.0"
-__all__ = ["__version__", "average", "compare", "distil", "export", "load", "train"]
+__all__ = ["__version__", "average", "compare", "distil", "export", "load", "merge", "train"]
 
 _HOMES = {
     "average": "core.averaging",
@@ -23,6 +23,7 @@ _HOMES = {
     "distil": "api.merging",
     "export": "api.models",
     "load": "api.models",
+    "merge": "api.merging",
     "train": "api.runs",
 }
 

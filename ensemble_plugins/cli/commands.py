@@ -80,7 +80,7 @@ def test(args: Namespace) -> None:
 def compare(args: Namespace) -> None:
     arguments = _run_arguments(args)
     from ensemble_plugins.api import runs
-    from ensemble_plugins.engine.report import table_rows, tuning_lines
+    from ensemble_plugins.engine.report import ceiling_lines, table_rows, tuning_lines
 
     with _hosts_aside():
         comparison = runs.compare(**arguments)
@@ -90,7 +90,9 @@ def compare(args: Namespace) -> None:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
             print("  ".join(map(str.ljust, row, widths)).rstrip())
-        print(*tuning_lines(comparison), comparison["verdict"], sep="\n")
+        print(
+            *tuning_lines(comparison), *ceiling_lines(comparison), comparison["verdict"], sep="\n"
+        )
         print(f"Model: {work_dir / comparison['ensemble']['runs'][0] / 'final.pth'}")
         print(f"Report: {work_dir / 'report.html'}")
 
