@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import TypeVar
 
-from ensemble_plugins.core.checks import check_choice
 from ensemble_plugins.io.boxes import BoxFolder, BoxImage, list_files
 from ensemble_plugins.io.coco import find_parts, read_coco_folder
 from ensemble_plugins.io.images import file_identity, require_folder, such_as
@@ -51,8 +50,8 @@ def _keep_apart(folder: BoxFolder) -> None:
 
 def read_box_folder(source: Path, kind: str | None = None) -> BoxFolder:
     """Read a COCO, Pascal VOC or YOLO folder, or the folder of one of YOLO's YAML files."""
-    if kind is not None:
-        check_choice("format", kind, FORMATS)
+    if kind not in (None, *FORMATS):
+        raise ValueError(f"unknown format {kind!r}: choose from {', '.join(FORMATS)}")
     is_yaml = source.suffix.lower() in YAML and source.is_file()
     root = source.parent if is_yaml else source
     require_folder(root)

@@ -42,7 +42,7 @@ def read_objects(
     """Return the objects of one file, or those of the class ``only``."""
     objects = []
     for number, node in enumerate(annotation.findall("object"), 1):
-        name = node.findtext("name", "").strip()
+        name = " ".join(node.findtext("name", "").split())
         if only not in (None, name):
             continue
         texts = [node.findtext(f"bndbox/{key}", "").strip() for key in _CORNERS]

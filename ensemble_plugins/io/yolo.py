@@ -37,7 +37,10 @@ def _description(root: Path, files: list[Path]) -> tuple[Path | None, dict[str, 
             content = yaml.load(read_text(file), yaml.BaseLoader)
         except yaml.YAMLError as error:
             raise ValueError(f"{file} is not valid YAML ({' '.join(str(error).split())})") from None
-        if isinstance(content, dict) and content.keys() & {"names", "nc"}:
+        is_data = isinstance(content, dict) and content.keys() & {"names", "nc"}
+        if not is_data and file.stem.lower() in ("data", "dataset"):
+            raise ValueError(f"{file} names no classes: list them under names")
+        if is_data:
             found[file] = content
     if len(found) > 1:
         raise ValueError(
@@ -55,7 +58,7 @@ def _described_classes(file: Path, content: dict[str, Any]) -> list[str]:
             names = [names[str(number)] for number in range(len(names))]
         if not isinstance(names, list) or int(count or len(names)) != len(names):
             raise ValueError
-        classes = [name.strip() for name in names]
+        classes = [" ".join(name.split()) for name in names]
     except (AttributeError, KeyError, TypeError, ValueError):
         classes = []
     if not classes or not all(classes):
@@ -65,10 +68,12 @@ def _described_classes(file: Path, content: dict[str, Any]) -> list[str]:
 
 def _listed_classes(files: list[Path]) -> list[str]:
     lists = {
-        tuple(row.text for row in read_rows(file)): file
+        tuple(" ".join(row.text.split()) for row in read_rows(file)): file
         for file in files
         if file.name.lower() in _CLASS_FILES or file.suffix.lower() == ".names"
     }
+    if () in lists:
+        raise ValueError(f"{lists[()]} is empty: list the classes in it, one on each line")
     if len(lists) > 1:
         first, second, *_ = lists.values()
         raise ValueError(f"{first} and {second} list different classes: make them the same")

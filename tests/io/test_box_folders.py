@@ -126,6 +126,8 @@ def test_yolos_shares_are_of_the_upright_photo(tmp_path):
         (YOLO | {"classes.txt": "cat"}, "class number from 0 to 0"),
         (YOLO | {"classes.txt": "cat\ndog", "obj.names": "dog\ncat"}, "different classes"),
         (YOLO | {"d.yaml": f"nc: 3\n{NAMES}"}, "nc must count them"),
+        (YOLO | {"classes.txt": ""}, "classes.txt is empty"),
+        (YOLO | {"data.yaml": ""}, "data.yaml names no classes"),
         (YOLO | {"d.yaml": "names: [cat"}, "d.yaml is not valid YAML"),
         (YOLO | {"d.yaml": f"train: lost\n{NAMES}"}, "lost for train"),
     ],
