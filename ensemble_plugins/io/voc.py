@@ -133,7 +133,8 @@ def _listed(file: Path, by_name: dict[str, list[BoxImage]], skipped: list[str]) 
 def read_voc(root: Path, files: list[Path]) -> BoxFolder:
     """Read the ``files`` under ``root``. Parts come from ``ImageSets``, or else from folders."""
     skipped: list[str] = []
-    images, parts = _read_images(root, files, skipped), defaultdict(list)
+    images = _read_images(root, files, skipped)
+    parts: dict[str, list[BoxImage]] = defaultdict(list)
     if lists := _split_lists(files):
         by_name = defaultdict(list)
         for image in images:

@@ -104,7 +104,7 @@ def _photos_at(place: Path) -> list[Path]:
 def _described_parts(
     file: Path, content: dict[str, Any], skipped: list[str]
 ) -> dict[str, list[Path]]:
-    parts = defaultdict(list)
+    parts: dict[str, list[Path]] = defaultdict(list)
     for key in sorted(content.keys() & PARTS.keys()):
         entries = content[key] if isinstance(content[key], list) else [content[key]]
         for entry in (entry for entry in entries if entry not in ("", "null", "~")):
@@ -122,7 +122,7 @@ def _described_parts(
 
 def _found_parts(root: Path, files: list[Path]) -> dict[str, list[Path]]:
     """Take the parts from Darknet's lists, such as ``train.txt``, or else from folders."""
-    parts = defaultdict(list)
+    parts: dict[str, list[Path]] = defaultdict(list)
     for file in files:
         if file.parent == root and file.suffix.lower() == ".txt" and file.stem.lower() in PARTS:
             parts[PARTS[file.stem.lower()]] += _photos_at(file)
