@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import ensemble_plugins.detection  # noqa: F401 - on mmcv-lite, mmdet imports only after it
+
 RUN_ONNX = """
 import json, sys, numpy, onnxruntime
 session = onnxruntime.InferenceSession(sys.argv[1])
