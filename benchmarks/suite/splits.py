@@ -1,16 +1,20 @@
-"""The suite's fixed splits of public data sets, written as lists beside the runs.
+"""The suite's fixed splits of public data sets, written as small copies beside the runs.
 
 The training sets are small, so that the suite fits on a CPU. What that leaves over goes to
 validation, since a hundred images cannot tell two recipes apart.
 """
 
-import csv
 from collections.abc import Callable
 from pathlib import Path
 
+from PIL import ImageOps
+
+from ensemble_plugins.io.atomic import staged
+from ensemble_plugins.io.images import read_image
 from ensemble_plugins.io.labelled import Sample, class_names, hold_out, read_labelled
 
 Parts = dict[str, list[Sample]]
+_SIDE = 128
 
 
 def _three_parts(samples: list[Sample], test_share: float, val_share: float) -> Parts:
@@ -45,8 +49,12 @@ SPLITS: dict[str, Callable[[Path], Parts]] = {
 
 
 def write_splits(name: str, root: Path, folder: Path) -> None:
-    """Write ``train.csv``, ``val.csv`` and ``test.csv`` for the data set at ``root``."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for part, samples in SPLITS[name](root.resolve()).items():
-        with (folder / f"{part}.csv").open("w", encoding="utf-8", newline="") as file:
-            csv.writer(file).writerows([("path", "label"), *(s[:2] for s in samples)])
+    """Write the data set at ``root`` as ``train/``, ``val/`` and ``test/``, unless that was done."""
+    if folder.exists():
+        return
+    with staged(folder) as scratch:
+        for part, samples in SPLITS[name](root).items():
+            for path, label, *_ in samples:
+                (scratch / part / label).mkdir(parents=True, exist_ok=True)
+                image = ImageOps.cover(read_image(path), (_SIDE, _SIDE))
+                image.save(scratch / part / label / f"{path.stem}.ppm")

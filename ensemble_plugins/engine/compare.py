@@ -49,7 +49,7 @@ def _summary(runs: list[dict[str, Any]], metric: str) -> dict[str, Any]:
     }
 
 
-def _arms(config: Config) -> dict[str, Config]:
+def arms_of(config: Config) -> dict[str, Config]:
     if not config.get("baseline") and not config.get("merge"):
         raise ValueError(
             "the config has no `baseline`: add the overrides that make the stock model"
@@ -73,7 +73,7 @@ class _Comparison:
         if configured.get("all_data"):
             raise ValueError("all the images train, which leaves none to compare on: use `train`")
         self.runs, self.seeds, self.split, self.tune = runs, seeds, split, tune
-        self.arms, self.metric = _arms(config), config.get("metric", runs.job.METRIC)
+        self.arms, self.metric = arms_of(config), config.get("metric", runs.job.METRIC)
         self.tuning: dict[str, dict[str, Any]] = {}
         self.singles = config.get("ceiling")
         if self.singles is not None:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from mmengine import Config
 
-from ensemble_plugins.engine.compare import _arms
+from ensemble_plugins.engine.compare import arms_of
 from ensemble_plugins.engine.config import load_config, validates_on_test_data
 from ensemble_plugins.engine.runner import DivergedError
 from ensemble_plugins.engine.tune import search, search_ranges
@@ -15,7 +15,7 @@ LR, WEIGHT = "optim_wrapper.optimizer.lr", "model.ensemble.diversity_weight"
 
 
 def ranges_of(name, *options):
-    return search_ranges(_arms(load_config(name, options)))
+    return search_ranges(arms_of(load_config(name, options)))
 
 
 def read(path):

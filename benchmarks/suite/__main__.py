@@ -1,0 +1,55 @@
+"""The accuracy suite: python -m benchmarks.suite run STUDY --data NAME=DIR ..., or tables."""
+
+import argparse
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from unittest import mock
+
+from benchmarks.suite.manifest import MANIFEST, RESULTS, read_manifest
+from benchmarks.suite.running import run_study
+from benchmarks.suite.small_maps import as_products
+from benchmarks.suite.splits import SPLITS, write_splits
+from benchmarks.suite.tables import PAGES, with_tables
+from ensemble_plugins.cli.allocator import keep_freed_memory
+from ensemble_plugins.engine.machine import choose_device
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("tables", help="write the committed scores into the manual")
+    add = commands.add_parser("run", help="make a study's missing runs").add_argument
+    add("study", help="a name in the manifest")
+    add("--data", nargs="+", required=True, metavar="NAME=DIR", help="the sets to run on")
+    add("--arms", nargs="+", default=[], help="default: all")
+    add("--manifest", type=Path, default=MANIFEST)
+    add("--results", type=Path, default=RESULTS)
+    add("--work-dir", type=Path, default=Path("work_dirs/suite"))
+    add("--device")
+    args = parser.parse_args()
+    if args.command == "tables":
+        for page in PAGES:
+            page.write_text(with_tables(page.read_text("utf-8"), read_manifest()), "utf-8")
+        return
+    studies, device = read_manifest(args.manifest, args.results), choose_device(args.device)
+    if args.study not in studies:
+        parser.error(f"choose a study from {', '.join(studies)}")
+    study, sets = studies[args.study], dict(item.partition("=")[::2] for item in args.data)
+    if not set(sets) <= set(study.sets) or not set(args.arms) <= set(study.arms):
+        parser.error(f"{study.name} has the sets {study.sets} and the arms {list(study.arms)}")
+    with ExitStack() as stack:
+        if device == "cpu":
+            keep_freed_memory()
+            stack.enter_context(as_products())
+            # A run is charged its processor time, which other work on the machine hardly changes.
+            stack.enter_context(mock.patch("time.monotonic", time.process_time))
+        for name, root in sets.items():
+            data = args.work_dir / "data" / name if name in SPLITS else Path(root)
+            if name in SPLITS:
+                write_splits(name, Path(root), data)
+            run_study(study, name, data, args.work_dir, device, args.arms)
+
+
+if __name__ == "__main__":
+    main()

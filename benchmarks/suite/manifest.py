@@ -1,0 +1,51 @@
+"""Reading ``manifest.toml``, and where each run's scores are kept."""
+
+import json
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+MANIFEST = Path(__file__).with_name("manifest.toml")
+RESULTS = Path(__file__).parents[1] / "results"
+
+
+@dataclass(frozen=True)
+class Arm:
+    title: str
+    config: str | None = None
+    """The study's own by default."""
+    options: list[str] = field(default_factory=list)
+    seeds: int | None = None
+    """The study's number by default."""
+
+
+@dataclass(frozen=True)
+class Study:
+    """A config, its baseline and other arms, on some data sets."""
+
+    name: str
+    config: str
+    metric: str
+    sets: list[str]
+    arms: dict[str, Arm]
+    options: list[str] = field(default_factory=list)
+    seeds: int = 3
+    split: str = "test"
+    ceiling: int | None = None
+    results: Path = RESULTS
+
+    def path(self, data_set: str, arm: str, folder: str) -> Path:
+        return self.results / self.name / data_set / f"{arm}.{folder}.json"
+
+    def stored(self, data_set: str, arm: str, folder: str) -> dict[str, Any] | None:
+        path = self.path(data_set, arm, folder)
+        return json.loads(path.read_bytes()) if path.exists() else None
+
+
+def read_manifest(path: Path = MANIFEST, results: Path = RESULTS) -> dict[str, Study]:
+    studies = {}
+    for name, study in tomllib.loads(path.read_text("utf-8")).items():
+        arms = {key: Arm(**arm) for key, arm in study.pop("arms").items()}
+        studies[name] = Study(name, arms=arms, results=results, **study)
+    return studies

@@ -1,0 +1,100 @@
+"""Running a study through ``compare``, with each finished run's scores kept in the repository."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mmengine import Config
+
+from benchmarks.suite.manifest import Study
+from ensemble_plugins.api.jobs import job_named
+from ensemble_plugins.api.preparation import plan_training
+from ensemble_plugins.engine.compare import arms_of, compare_runs
+from ensemble_plugins.engine.compare_runs import Runs
+from ensemble_plugins.engine.config import DELETE, load_config, nested_dicts, set_data_root
+from ensemble_plugins.io.atomic import write_json
+
+_NOT_THE_RECIPE = ("baseline", "ceiling", "checkpoint_seconds", "rivals", "tune")
+
+
+def recipe_digest(config: Config) -> str:
+    """Return a digest of an arm's settings, wherever its data lies."""
+    settings = {k: v for k, v in config.to_dict().items() if k not in _NOT_THE_RECIPE}
+    for node in nested_dicts(settings):
+        node.pop("data_root", None)
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
+
+
+class KeptRuns(Runs):
+    """Takes a run's scores from the repository where they are of the same recipe."""
+
+    def __init__(self, study: Study, data_set: str, *args: Any) -> None:
+        super().__init__(*args)
+        self.study, self.data_set = study, data_set
+
+    def _recall(self, arm: str, folder: str, config: Config) -> dict[str, Any] | None:
+        stored = self.study.stored(self.data_set, arm, folder)
+        return stored if stored and stored["recipe"] == recipe_digest(config) else None
+
+    def _keep(self, arm: str, folder: str, config: Config, metrics: dict[str, Any]) -> None:
+        scores = {key: value for key, value in metrics.items() if key != "per_class"}
+        path = self.study.path(self.data_set, arm, folder)
+        write_json(path, {"recipe": recipe_digest(config), **scores})
+
+    def is_finished(self, arm: str, folder: str) -> bool:
+        return self.study.path(self.data_set, arm, folder).exists()
+
+    def metrics(self, arm: str, folder: str, config: Config) -> dict[str, Any]:
+        if not (metrics := self._recall(arm, folder, config)):
+            self._keep(arm, folder, config, metrics := super().metrics(arm, folder, config))
+        return metrics
+
+    def together(self, folders: Sequence[str], config: Config, note: str) -> dict[str, Any] | None:
+        name = f"of{len(folders)}"
+        metrics = self._recall("ceiling", name, config)
+        if not metrics and (metrics := super().together(folders, config, note)):
+            self._keep("ceiling", name, config, metrics)
+        return metrics
+
+
+def _overrides(base: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
+    changes: dict[str, Any] = dict.fromkeys(base.keys() - wanted.keys(), DELETE)
+    for key, value in wanted.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            value = _overrides(base[key], value)
+        changes[key] = value
+    return changes
+
+
+def study_config(study: Study, rivals: Sequence[str]) -> Config:
+    """Return the study's config, with the named arms as its rivals."""
+    config = load_config(study.config, study.options)
+    baseline = arms_of(config)["baseline"].to_dict()
+    config.rivals = {}
+    for name in rivals:
+        arm = study.arms[name]
+        wanted = load_config(arm.config or study.config, [*study.options, *arm.options]).to_dict()
+        config.rivals[name] = {
+            key: value
+            for key, value in _overrides(baseline, wanted).items()
+            if key not in _NOT_THE_RECIPE
+        }
+    return config
+
+
+def run_study(
+    study: Study, data_set: str, data: Path, work_dir: Path, device: str, arms: Sequence[str] = ()
+) -> None:
+    """Make the runs that are missing, of every arm or of the two main ones and ``arms``."""
+    others = [name for name in arms or study.arms if name not in ("ensemble", "baseline")]
+    counts = {name: study.arms[name].seeds or study.seeds for name in others}
+    for seeds in sorted({study.seeds, *counts.values()}, reverse=True):
+        config = study_config(study, [name for name in others if counts[name] == seeds])
+        config.metric, config.ceiling = study.metric, study.ceiling
+        job = job_named(config.job)
+        set_data_root(config, data)
+        plan_training(job, config)
+        runs = KeptRuns(study, data_set, job, work_dir / study.name / data_set, device)
+        print(compare_runs(runs, config, seeds=seeds, split=study.split)["verdict"])

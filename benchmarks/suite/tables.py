@@ -1,0 +1,137 @@
+"""The manual's tables, from the committed scores.
+
+A page marks one with ``<!-- KIND STUDY -->`` and ``<!-- end -->``, and KIND names a function here.
+"""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from benchmarks.suite.manifest import Study
+from ensemble_plugins.engine.verdict import paired_gain, share_kept
+
+_ROOT = Path(__file__).parents[2]
+PAGES = [_ROOT / "README.md", _ROOT / "docs/results.md"]
+Runs = dict[str, list[dict[str, Any]]]
+Rows = list[list[str]]
+
+
+def _runs(study: Study, arm: str) -> Runs:
+    """Return an arm's runs on each set, for the seeds that it has finished on all of them."""
+    runs: Runs = {name: [] for name in study.sets}
+    for seed in range(study.arms[arm].seeds or study.seeds):
+        stored = {name: study.stored(name, arm, f"seed{seed}") for name in study.sets}
+        if None in stored.values():
+            break
+        for name, run in stored.items():
+            runs[name].append(run or {})
+    return runs
+
+
+def _arms(study: Study) -> dict[str, Runs]:
+    return {arm: runs for arm in study.arms if all((runs := _runs(study, arm)).values())}
+
+
+def _ceiling(study: Study) -> Runs:
+    stored = {name: study.stored(name, "ceiling", f"of{study.ceiling}") for name in study.sets}
+    return {name: [run] for name, run in stored.items() if run} if all(stored.values()) else {}
+
+
+def _by_seed(runs: Runs, key: str) -> list[float]:
+    """Return the mean over the sets, for each seed."""
+    return [fmean(run[key] for run in seed) for seed in zip(*runs.values(), strict=True)]
+
+
+def _gain(study: Study, ours: Runs, theirs: Runs) -> str:
+    scores = [_by_seed(runs, study.metric) for runs in (ours, theirs)]
+    seeds = min(map(len, scores))
+    gain = paired_gain(scores[0][:seeds], scores[1][:seeds], study.metric)
+    ends = " to ".join(f"{100 * end:+.1f}" for end in gain["interval"] or ())
+    return f"{100 * gain['mean']:+.1f}" + (f" ({ends})" if ends else "")
+
+
+def _scores(study: Study, runs: Runs) -> list[str]:
+    means = [fmean(run[study.metric] for run in own) for own in runs.values()]
+    return [f"{100 * mean:.1f}" for mean in [*means, *([fmean(means)] if means[1:] else [])]]
+
+
+def _table(study: Study, arms: dict[str, Runs]) -> Rows:
+    base = arms["baseline"]
+
+    def ratio(runs: Runs, key: str) -> float:
+        return fmean(_by_seed(runs, key)) / fmean(_by_seed(base, key))
+
+    sets = [name.capitalize() for name in study.sets] + ["Mean"] * (len(study.sets) > 1)
+    rows = [["Recipe", "Seeds", *sets, "Against the baseline", "Training", "Inference"]]
+    for arm, runs in arms.items():
+        costs = [f"{ratio(runs, key):.2f}×" for key in ("train_seconds", "flops")]
+        gain = "" if arm == "baseline" else _gain(study, runs, base)
+        seeds = str(len(runs[study.sets[0]]))
+        rows.append([study.arms[arm].title, seeds, *_scores(study, runs), gain, *costs])
+    if ceiling := _ceiling(study):
+        gain = fmean(_by_seed(ceiling, study.metric)) - fmean(_by_seed(base, study.metric))
+        title, cost = f"ceiling: {study.ceiling} baselines together", f"{study.ceiling}×"
+        rows.append([title, "1", *_scores(study, ceiling), f"{100 * gain:+.1f}", cost, cost])
+    return rows
+
+
+def scores(study: Study) -> Rows:
+    return _table(study, _arms(study))
+
+
+def headline(study: Study) -> Rows:
+    """The arms that have run with several seeds."""
+    return _table(study, {a: runs for a, runs in _arms(study).items() if runs[study.sets[0]][1:]})
+
+
+def gains(study: Study) -> Rows:
+    """The default's lead on each set."""
+    arms, ceiling = _arms(study), _ceiling(study)
+    ours, groups = arms.pop("ensemble"), [*([name] for name in study.sets), study.sets]
+
+    def of(runs: Runs, sets: list[str]) -> Runs:
+        return {name: runs[name] for name in sets}
+
+    rows = [["The default's lead over", *(name.capitalize() for name in study.sets), "Mean"]]
+    for arm, runs in arms.items():
+        if runs[study.sets[0]][1:]:
+            cells = [_gain(study, of(ours, sets), of(runs, sets)) for sets in groups]
+            rows.append([study.arms[arm].title, *cells])
+    if ceiling:
+        trios = [[of(runs, sets) for runs in (ours, arms["baseline"], ceiling)] for sets in groups]
+        means = [[fmean(_by_seed(runs, study.metric)) for runs in trio] for trio in trios]
+        shares = [share_kept(a, b, c, study.metric) for a, b, c in means]
+        cells = ["no gain" if share is None else f"{share:.0%}" for share in shares]
+        rows.append(["share of the ceiling's gain that it keeps", *cells])
+    return rows
+
+
+def calibration(study: Study) -> Rows:
+    """Calibration error on validation and on test, and the likelihood on test."""
+    rows = [["Recipe", *(name.capitalize() for name in study.sets), "Mean NLL"]]
+    for arm, runs in _arms(study).items():
+        cells = []
+        for own in runs.values():
+            splits = [run["calibration"]["validation"] for run in own], own
+            errors = (fmean(run["calibration_error"] for run in split) for split in splits)
+            cells.append(" / ".join(f"{error:.3f}" for error in errors))
+        rows.append([study.arms[arm].title, *cells, f"{fmean(_by_seed(runs, 'nll')):.3f}"])
+    return rows
+
+
+_KINDS: dict[str, Callable[[Study], Rows]] = {
+    kind.__name__: kind for kind in (scores, headline, gains, calibration)
+}
+
+
+def with_tables(page: str, studies: dict[str, Study]) -> str:
+    """Return the page with every marked table written anew."""
+
+    def table(marked: re.Match[str]) -> str:
+        header, *body = _KINDS[marked[2]](studies[marked[3]])
+        lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body)]
+        return "\n".join([marked[1], *lines, "<!-- end -->"])
+
+    return re.sub(r"(<!-- (\w+) (\w+) -->).*?<!-- end -->", table, page, flags=re.DOTALL)
