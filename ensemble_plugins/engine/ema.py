@@ -13,7 +13,7 @@ from ensemble_plugins.core.averaging import newest_share
 from ensemble_plugins.core.checks import check_choice, check_count, check_weight
 from ensemble_plugins.engine.batch_norm import refresh_statistics
 
-_DEFAULTS = {"span": 0.25, "decay": 1.0, "interval": 4}
+_DEFAULTS = {"span": 0.25, "decay": 1.0, "interval": 4, "measure": True}
 
 
 @MODELS.register_module()
@@ -36,13 +36,16 @@ class RecentAverage(BaseAveragedModel):
 class TimeAverageHook(EMAHook):
     """mmengine's hook, which here ends the training with the average as the only model."""
 
-    ended = False
+    def __init__(self, *args: Any, measure: bool, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.measure, self.ended = measure, False
 
     def after_train(self, runner: Runner) -> None:
         self.ema_model.steps.add_(-self.ema_model.steps % self.ema_model.interval)
         self.ema_model.update_parameters(self.src_model)  # the last steps count too
         self.src_model.load_state_dict(self.ema_model.module.state_dict())
-        refresh_statistics(self.src_model, runner.cfg)
+        if self.measure:
+            refresh_statistics(self.src_model, runner.cfg)
         self.ended = True
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:

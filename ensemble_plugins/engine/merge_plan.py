@@ -93,7 +93,7 @@ class Plan:
         return {k: v for k, v in (self.distil or {}).items() if k not in ("length", "overrides")}
 
     def start_config(self, config: Config) -> Config:
-        return _shortened(config, self.start)
+        return _unmeasured(_shortened(config, self.start))
 
     def member_config(self, config: Config, round: int, member: int) -> Config:
         varied = overridden(config, self.variations[member % len(self.variations)])
@@ -102,12 +102,19 @@ class Plan:
             if "size" not in varied.train_dataloader.dataset:
                 raise ValueError("merge.bagging needs a classifier or an embedding: remove it")
             varied.train_dataloader.dataset.bootstrap = _seed(config, 0, member)
-        return varied
+        return varied if self.validates or self.distils else _unmeasured(varied)
 
     def student_config(self, config: Config) -> Config:
         settings = self.distil or {}
         changed = overridden(config, settings.get("overrides") or {})
         return _reseeded(_shortened(changed, settings.get("length", 1)), 1 + self.rounds, 0)
+
+
+def _unmeasured(config: Config) -> Config:
+    """Spare a run's average over time its pass for batch norm, where only its weights are used."""
+    if config.get("ema") not in (None, False):
+        config.ema = {**({} if config.ema is True else config.ema), "measure": False}
+    return config
 
 
 def _seed(config: Config, *place: int) -> int:

@@ -102,6 +102,10 @@ class Merging:
         self.seconds += trained.meta["train_seconds"]
         return trained
 
+    def _preprocessing(self, member: Checkpoint) -> Any:
+        stored = member.meta.get("preprocessing")
+        return stored or getattr(self.merger.model_of(member), "preprocessing", None)
+
     def why_no_mean(self, members: Sequence[Checkpoint]) -> str | None:
         """Return what keeps these members' weights from being averaged, if anything does."""
         states, names = [m.state_dict for m in members], [str(m.path) for m in members]
@@ -113,8 +117,7 @@ class Merging:
                 averaging.check_starts(drawn, names, least_layers=1)
         except ValueError as error:
             return str(error)
-        models = map(self.merger.model_of, members)
-        first, *others = (getattr(model, "preprocessing", None) for model in models)
+        first, *others = map(self._preprocessing, members)
         if odd := [name for name, own in zip(names[1:], others, strict=True) if own != first]:
             return f"{names[0]} and {odd[0]} normalise their images differently: distil them"
         return None
