@@ -34,7 +34,7 @@ test_dataloader = dict(
     dataset=dict(size=224, crop_share="pretrained", interpolation="pretrained"),
 )
 
-train_cfg = dict(max_epochs=36)
+train_cfg = dict(max_epochs=42)
 optim_wrapper = dict(
     optimizer=dict(_delete_=True, type="AdamW", lr=5e-3, weight_decay=0.05, fused=True),
     paramwise_cfg=dict(custom_keys={"network.fc": dict(lr_mult=2)}),

@@ -1,6 +1,13 @@
-"""Fine-tunes a pretrained ResNet-18 as four members, merged into one. For a folder per class."""
+"""Fine-tunes three members from a pretrained ResNet-18, and distils them into their average."""
 
 _base_ = "../_base_/fine_tuning.py"
 
-# In shares of max_epochs: 10 epochs as one model, then twice 3 epochs for each member.
-merge = dict(members=4, start=0.28, rounds=2, length=0.08)
+# Lengths are shares of max_epochs: 8 epochs for each member and 10 for the student, which together
+# take as long as the baseline's 42.
+merge = dict(
+    members=3,
+    length=0.19,
+    distil=dict(
+        length=0.24, temperature=4, label_weight=0.4, overrides=dict(ema=dict(measure=False))
+    ),
+)

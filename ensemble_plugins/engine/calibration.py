@@ -30,7 +30,6 @@ def lacks_images(config: Config) -> str | None:
     if config.get("all_data"):
         return "all the images train, and `calibrate` is not the temperature of an earlier run"
     settings = config.train_dataloader.dataset
-    DATASETS.build(settings)  # so that any other fault of the data is reported as such
     try:
         DATASETS.build({**settings, "split": "val"})
     except ValueError as error:

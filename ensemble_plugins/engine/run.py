@@ -73,14 +73,9 @@ def _prepared(job: Job, config: Config) -> tuple[Config, str]:
     config, plan = copy.deepcopy(config), Plan.of(config)
     calibration.check(config, merger_of(job))
     with config_errors():
-        whole = copy.deepcopy(config)
-        job.configure(whole, None)  # which may find that no image is left to test on
-        if whole.get("all_data"):
-            config.all_data = True
-        validates = _hold_out(config, plan)
-        if config.get("calibrate") is None and not validates:
-            config = whole
-        else:
+        job.configure(config, None)  # which may find that no image is left to test on
+        whole, validates = copy.deepcopy(config.train_dataloader), _hold_out(config, plan)
+        if config.train_dataloader != whole:
             job.configure(config, None)
         loaders = {"train": config.train_dataloader}
         if not config.get("all_data"):
