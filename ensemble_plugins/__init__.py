@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ensemble_plugins.api.runs import compare, train
     from ensemble_plugins.core.averaging import average
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["__version__", "average", "compare", "distil", "export", "load", "merge", "train"]
 
 _HOMES = {

@@ -19,6 +19,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def _quickest(job):
+    return f"{job}/split_head_demo" if job == "classification" else f"{job}/demo"
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
@@ -84,7 +88,14 @@ def demo_run(tmp_path_factory):
         if job not in runs:
             folder = tmp_path_factory.mktemp(job)
             epochs = "train_cfg.max_epochs=" + ("8" if job == "classification" else "3")
-            arguments = ["train", f"{job}/demo", "--work-dir", str(folder), "--cfg-options", epochs]
+            arguments = [
+                "train",
+                _quickest(job),
+                "--work-dir",
+                str(folder),
+                "--cfg-options",
+                epochs,
+            ]
             assert main([*arguments, "--device", "cpu"]) == 0
             runs[job] = folder
         return runs[job]
@@ -169,7 +180,7 @@ def tiny(cli, tmp_path, write_classes):
         if job == "classification":
             options = {"train_dataloader.batch_size": 8, **options}
         arguments = {"data": "data", "device": "cpu", "work_dir": work_dir, **arguments}
-        return ensemble_plugins.train(f"{job}/demo", cfg_options=options, **arguments)
+        return ensemble_plugins.train(_quickest(job), cfg_options=options, **arguments)
 
     return train
 

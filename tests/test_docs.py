@@ -23,6 +23,11 @@ def test_the_snippet_with_several_depths_trains_its_backbone(snippets):
     assert next(names["trunk"].backbone.parameters()).grad.any()
 
 
+def test_the_merging_snippet_trains_its_student_with_timm_alone(python, snippets):
+    code = f"{snippets('merging.md')[0]}print(student.fc.weight.grad.any().item())"
+    assert python(code, without=OPTIONAL - {"timm"}).stdout.endswith("True\n")
+
+
 def test_the_mmdet_snippet_builds_a_grid_head(snippets, tmp_path):
     (tmp_path / "config.py").write_text(snippets("mmdet.md")[0])
     config = load_config(str(tmp_path / "config.py"))

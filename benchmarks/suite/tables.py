@@ -71,9 +71,9 @@ def _table(study: Study, arms: dict[str, Runs]) -> Rows:
         seeds = str(len(runs[study.sets[0]]))
         rows.append([study.arms[arm].title, seeds, *_scores(study, runs), gain, *costs])
     if ceiling := _ceiling(study):
-        gain = fmean(_by_seed(ceiling, study.metric)) - fmean(_by_seed(base, study.metric))
+        lead = fmean(_by_seed(ceiling, study.metric)) - fmean(_by_seed(base, study.metric))
         title, cost = f"ceiling: {study.ceiling} baselines together", f"{study.ceiling}×"
-        rows.append([title, "1", *_scores(study, ceiling), f"{100 * gain:+.1f}", cost, cost])
+        rows.append([title, "1", *_scores(study, ceiling), f"{100 * lead:+.1f}", cost, cost])
     return rows
 
 

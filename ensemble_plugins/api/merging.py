@@ -61,10 +61,11 @@ def merge(
         read = [Checkpoint.read(path) for path in checkpoints]
         recipe = configs.load_config(str(config), cfg_options) if config else None
         jobs = [job_of(item.content, item.config) or (recipe and recipe.job) for item in read]
+        wanted = str(recipe.job if recipe else jobs[0])
         for item, name in zip(read, jobs, strict=True):
             if not name:
                 raise ValueError(f"{item.path} does not say which model it is: pass --config")
-            if name != (wanted := recipe.job if recipe else jobs[0]):
+            if name != wanted:
                 raise ValueError(f"{item.path} is a {name} model: merge it apart from {wanted}")
         job = job_named(wanted)
         join_ranks(device, ((recipe or {}).get("env_cfg") or {}).get("dist_cfg"))

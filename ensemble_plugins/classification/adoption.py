@@ -41,7 +41,7 @@ def _from_timm(checkpoint: Checkpoint, config: Config | None, classes: Sequence[
             "square colour images: use ensemble_plugins.average in Python"
         )
     if config is None:
-        config = overridden(load_config(_RECIPE), {"merge": None})
+        config = load_config(_RECIPE)
         config.optim_wrapper = {"type": "OptimWrapper", "optimizer": _optimiser(dict(args))}
     kwargs = {
         k: v for k, v in without_sources(dict(args))["model_kwargs"].items() if k not in KEYWORDS

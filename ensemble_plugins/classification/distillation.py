@@ -31,7 +31,7 @@ class Teachers(nn.Module):
         self,
         student: nn.Module,
         teachers: Sequence[nn.Module],
-        temperature: float = 1.0,
+        temperature: float = 4.0,
         label_weight: float = 0.0,
         sizes: Sequence[int | None] | None = None,
     ) -> None:
@@ -100,7 +100,7 @@ def distil(
     student: nn.Module,
     teachers: Sequence[nn.Module],
     *,
-    temperature: float = 1.0,
+    temperature: float = 4.0,
     label_weight: float = 0.0,
     **options: Any,
 ) -> DistillationTask:
@@ -109,7 +109,7 @@ def distil(
     Args:
         student: the model to train. The average of the teachers is a good start.
         teachers: classifiers of any architecture with the student's classes. They are copied.
-        temperature: softens both sides.
+        temperature: softens both sides. At 1, teachers say little more than the labels do.
         label_weight: the share of the loss that comes from the labels. At 0 none are needed.
         **options: those of timm's ``ClassificationTask``, such as ``criterion``.
     """

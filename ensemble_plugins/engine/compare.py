@@ -153,14 +153,14 @@ class _Comparison:
                 return None
             scores.append(metrics[self.metric])
         assert metrics
-        means = (summaries[name]["mean"] for name in ("ensemble", "baseline"))
+        ours, single = (summaries[name]["mean"] for name in ("ensemble", "baseline"))
         return {
             "of": "members" if arm == "ensemble" else "baselines",
             "members": metrics["members"],
             "scores": scores,
             "mean": statistics.fmean(scores),
             "flops": metrics["members"] * summaries[arm]["flops"],
-            "share_kept": share_kept(*means, statistics.fmean(scores), self.metric),
+            "share_kept": share_kept(ours, single, statistics.fmean(scores), self.metric),
         }
 
 

@@ -1,7 +1,7 @@
 """Labelled images for the Runner: what classification and retrieval share."""
 
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from torchvision import transforms
 from ensemble_plugins.core.checks import check_choice, check_count
 from ensemble_plugins.io.images import read_image
 from ensemble_plugins.io.labelled import Sample
-from ensemble_plugins.io.progress import track
 
 SPLITS = ("trainval", "train", "val", "test", "all")
 Augment = str | Mapping[str, Any]
@@ -124,16 +123,6 @@ class Normalise(BaseDataPreprocessor):
         if data["inputs"].dtype == torch.uint8:
             return {**data, "inputs": self.scale(data["inputs"])}
         return data
-
-
-def image_batches(
-    paths: Sequence[Path], size: int, crop_share: float, title: str, batch_size: int = 32
-) -> Iterator[Tensor]:
-    """Yield the images, without augmentation, in batches of bytes."""
-    transform = image_transform(size, crop_share)
-    starts = range(0, len(paths), batch_size)
-    for start in track(starts, title, len(starts)):
-        yield torch.stack([transform(read_image(p)) for p in paths[start : start + batch_size]])
 
 
 def write_digits(folder_of: Callable[[int, int], Path]) -> None:

@@ -66,7 +66,7 @@ class Bench:
         self.merger, self.device = merger, device
         self.scope = config.get("default_scope", "mmengine")
         with self._scoped(), config_errors():
-            self.loader = QuietRunner.build_dataloader(
+            self.loader: Any = QuietRunner.build_dataloader(
                 copy.deepcopy(config.test_dataloader), seed=0
             )
             metrics = copy.deepcopy(config.test_evaluator)

@@ -57,7 +57,7 @@ def _hold_out(config: Config, plan: Plan | None) -> bool:
     chooses = plan is not None and plan.validates
     if chooses and (config.get("all_data") or validates_on_test_data(config)):
         raise ValueError(
-            f"merge.method={plan.method!r} needs validation images that neither train nor test: "
+            "a greedy merge needs validation images that neither train nor test: "
             "give it some, or set merge.method=average"
         )
     if config.get("calibrate") is True and (lack := calibration.lacks_images(config)):

@@ -44,7 +44,8 @@ def _paths(dataset: Any) -> list[Path]:
 
 
 def _look(loaders: dict[str, Any]) -> tuple[str, list[str]]:
-    digest, lines, skipped = hashlib.sha256(), [], {}
+    digest, lines = hashlib.sha256(), []
+    skipped: dict[str, None] = {}
     for name, loader in loaders.items():
         dataset = DATASETS.build(loader["dataset"])
         paths = _paths(dataset)

@@ -156,3 +156,14 @@ def test_bad_settings_are_explained_and_leave_the_model_alone(settings, message)
     with pytest.raises((TypeError, ValueError), match=message):
         wrap(model, **settings)
     assert not any(module._forward_hooks for module in model.modules())
+
+
+@pytest.mark.parametrize(
+    ("name", "shared", "copied"),
+    [("test_resnet", "layer1.", "layer2."), ("test_vit", "blocks.1.", "blocks.2.")],
+)
+def test_an_early_branch_needs_no_layers_name(name, shared, copied):
+    tree = wrap(timm.create_model(name, num_classes=3), members=2, branch_after="early")
+    own = "\n".join(tree.ensemble.branches[0].state_dict())
+    assert shared not in own
+    assert copied in own

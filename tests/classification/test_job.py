@@ -56,7 +56,7 @@ def test_an_untidy_folder_trains(cli, tmp_path, write_classes):
     (root / "class2/Thumbs.db").write_bytes(b"stray")
     cli(
         "compare",
-        "classification/demo",
+        "classification/split_head_demo",
         "--data",
         root,
         "--seeds",
@@ -73,7 +73,9 @@ def test_an_untidy_folder_trains(cli, tmp_path, write_classes):
 def test_a_corrupt_image_is_named(cli, tmp_path, write_classes):
     root = write_classes(tmp_path / "data")
     (root / "class1/2.png").write_bytes(b"not an image")
-    assert "class1/2.png" in cli.error("train", "classification/demo", "--data", root, *ONE_EPOCH)
+    assert "class1/2.png" in cli.error(
+        "train", "classification/split_head_demo", "--data", root, *ONE_EPOCH
+    )
 
 
 def test_a_truncated_test_image_is_found_before_training(cli, tmp_path, write_classes):
@@ -81,14 +83,19 @@ def test_a_truncated_test_image_is_found_before_training(cli, tmp_path, write_cl
     path = write_classes(tmp_path / "data/test") / "class1/cut.jpg"
     Image.effect_noise((200, 200), 50).save(path)
     path.write_bytes(path.read_bytes()[:-300])
-    assert "cut.jpg" in cli.error("train", "classification/demo", "--data", "data", *ONE_EPOCH)
+    assert "cut.jpg" in cli.error(
+        "train", "classification/split_head_demo", "--data", "data", *ONE_EPOCH
+    )
     assert not list(tmp_path.rglob("*.pth"))
 
 
 def test_a_test_folder_that_lacks_a_class_keeps_the_numbering(cli, model, tmp_path):
     shutil.copytree(model.parent / "data/train", "data/train")
     shutil.copytree(model.parent / "data/test/6", "data/test/6")
-    assert cli.json("test", "classification/demo", model, "--data", "data")["accuracy"] > 0.5
+    assert (
+        cli.json("test", "classification/split_head_demo", model, "--data", "data")["accuracy"]
+        > 0.5
+    )
 
 
 def test_a_network_that_stock_timm_lacks_is_exported_as_a_program(cli, tmp_path, write_classes):
@@ -151,7 +158,14 @@ def test_the_test_predict_and_the_export_answer_alike_on_image_files(cli, python
     nll = -np.mean([np.log(s[path.parent.name]) for s, path in zip(alone, paths, strict=True)])
     assert metrics["nll"] == pytest.approx(nll, abs=1e-4)
     sizes = [f"{key}={value}" for key, value in UNUSUAL.items() if key.startswith("test")]
-    again = "test", "classification/demo", "run/final.pth", "--data", "photos", "--cfg-options"
+    again = (
+        "test",
+        "classification/split_head_demo",
+        "run/final.pth",
+        "--data",
+        "photos",
+        "--cfg-options",
+    )
     assert cli.json(*again, *sizes)["nll"] == pytest.approx(nll, abs=1e-4)
 
 
@@ -194,7 +208,7 @@ def test_leaf_classes_reach_the_training_and_a_later_test(cli, tiny, tmp_path, w
     metrics = tiny(data="shop", classes="leaf")
     classes = Checkpoint.read("run/final.pth").classes
     assert classes == ["fruit/class0", "fruit/class1", "milk/class0", "milk/class1"]
-    again = cli.json("test", "classification/demo", "run/final.pth", "--data", "shop")
+    again = cli.json("test", "classification/split_head_demo", "run/final.pth", "--data", "shop")
     assert again["nll"] == pytest.approx(metrics["nll"], abs=1e-3)
 
 

@@ -27,7 +27,9 @@ def test_weights_that_give_no_number_are_never_used(cli, demo_run, value, messag
     torch.save(content, "bad.pth")
     assert f"{message} that are not finite" in cli.error("predict", "bad.pth", run / "data/test/0")
     assert "diverge" in cli.error("export", "bad.pth", "export")
-    assert "diverge" in cli.error("test", "classification/demo", "bad.pth", "--data", run / "data")
+    assert "diverge" in cli.error(
+        "test", "classification/split_head_demo", "bad.pth", "--data", run / "data"
+    )
 
 
 ONE_RANK_DIVERGES = """
@@ -42,7 +44,7 @@ RuntimeInfoHook.after_train_iter = spoil
 options = {"train_dataloader.batch_size": 2, "train_cfg.max_epochs": 4, "amp": False}
 options["env_cfg.dist_cfg.timeout"] = 60
 try:
-    ensemble_plugins.train("classification/demo", data="data", cfg_options=options, device="cpu")
+    ensemble_plugins.train("classification/split_head_demo", data="data", cfg_options=options, device="cpu")
 except DivergedError as error:
     pathlib.Path(f"rank{os.environ['RANK']}").write_text(str(error))
 """
@@ -92,7 +94,7 @@ def test_an_export_names_its_folder_on_a_full_disk(cli, demo_run, room_for, job)
 def test_a_training_names_its_file_on_a_full_disk(cli, tiny, room_for):
     arguments = "--data", "data", "--work-dir", "run", "--cfg-options", "train_cfg.max_epochs=1"
     with room_for(200_000):
-        message = cli.error("train", "classification/demo", *arguments)
+        message = cli.error("train", "classification/split_head_demo", *arguments)
     assert f"cannot write {Path('run/final.pth').resolve()} " in message
 
 

@@ -12,10 +12,11 @@ from ensemble_plugins.engine.run import attach_data
 from ensemble_plugins.engine.runner import ResumableHook
 
 JOBS = ["classification", "retrieval", "detection"]
+DEMOS = {job: f"{job}/demo" for job in JOBS} | {"classification": "classification/split_head_demo"}
 ON_CPU = "--device", "cpu"  # where runs repeat exactly, and two ranks need no two GPUs
 TRAIN = (
     "train",
-    "classification/demo",
+    "classification/split_head_demo",
     "--work-dir",
     "run",
     "--cfg-options",
@@ -70,7 +71,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(cli, monkeypatch, job, option
             raise KeyboardInterrupt
 
     options = "train_cfg.max_epochs=2", "checkpoint_seconds=0", option
-    arguments = "train", f"{job}/demo", *ON_CPU, "--cfg-options", *options
+    arguments = "train", DEMOS[job], *ON_CPU, "--cfg-options", *options
     cli(*arguments, "--work-dir", "whole")
     with monkeypatch.context() as patch:
         patch.setattr(ResumableHook, "before_train_iter", stop)
@@ -100,7 +101,7 @@ main(sys.argv[1:])
 
 def test_a_run_killed_while_saving_resumes_from_its_last_whole_checkpoint(cli, python):
     options = "--cfg-options", "train_cfg.max_epochs=3", "checkpoint_seconds=0"
-    arguments = "train", "classification/demo", *ON_CPU, *options, "--work-dir"
+    arguments = "train", "classification/split_head_demo", *ON_CPU, *options, "--work-dir"
     python("-c", KILLED_WHILE_SAVING, *arguments, "cut", status=9)
     assert Checkpoint.read("cut/last.pth").meta["epoch"] == 1
     cli(*arguments, "cut", "--resume")
@@ -119,8 +120,8 @@ def test_a_run_killed_while_saving_resumes_from_its_last_whole_checkpoint(cli, p
 def test_two_ranks_train_and_count_every_test_image_once(cli, torchrun, job, option, metric):
     options = *ON_CPU, "--cfg-options", "train_cfg.max_epochs=1", option
     Path(".dist_test").touch()  # where mmengine would gather the results, unshared between machines
-    done = torchrun("-m", "ensemble_plugins", "train", f"{job}/demo", "--work-dir", "run", *options)
-    alone = cli.json("test", f"{job}/demo", "run/final.pth", *options)
+    done = torchrun("-m", "ensemble_plugins", "train", DEMOS[job], "--work-dir", "run", *options)
+    alone = cli.json("test", DEMOS[job], "run/final.pth", *options)
     assert json.loads(done.stdout)[metric] == pytest.approx(alone[metric], abs=1e-5)
 
 

@@ -27,8 +27,10 @@ def test_each_arm_searches_around_its_own_settings_and_only_those_it_has():
     assert ranges["baseline"][LR] == pytest.approx((0.005, 0.08))
     assert ranges["dropout"][LR] == pytest.approx((0.01, 0.16))
     assert [name for name in ranges if WEIGHT in ranges[name]] == ["ensemble"]
-    assert WEIGHT not in ranges_of("classification/demo", f"tune.{WEIGHT}=None")["ensemble"]
-    assert list(ranges_of("classification/demo", "tune=None")["ensemble"]) == [LR]
+    assert (
+        WEIGHT not in ranges_of("classification/split_head_demo", f"tune.{WEIGHT}=None")["ensemble"]
+    )
+    assert list(ranges_of("classification/split_head_demo", "tune=None")["ensemble"]) == [LR]
     assert "model.grid.weight" not in ranges_of("detection/acf_grid_fddb")["baseline"]
 
 
@@ -52,7 +54,7 @@ def test_every_shipped_config_can_be_tuned(name):
 )
 def test_a_bad_search_space_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
-        ranges_of("classification/demo", *options)
+        ranges_of("classification/split_head_demo", *options)
 
 
 def test_the_search_finds_a_peak_beside_settings_that_diverge():
@@ -73,7 +75,7 @@ def test_a_tie_keeps_the_configs_own_settings():
 
 def test_tuning_reads_the_validation_split_and_its_choice_is_what_trains(cli):
     options = "train_cfg.max_epochs=2", f"{LR}=1e-6", f"tune.{LR}=[0.05,0.1]"
-    arguments = "compare", "classification/demo", "--seeds", 1, "--work-dir", "run"
+    arguments = "compare", "classification/split_head_demo", "--seeds", 1, "--work-dir", "run"
     printed = cli(*arguments, "--tune", 2, "--cfg-options", *options)
     comparison = read("run/comparison.json")
     for name in ("ensemble", "baseline"):
@@ -94,7 +96,9 @@ def test_tuning_reads_the_validation_split_and_its_choice_is_what_trains(cli):
 
 @pytest.mark.parametrize("trials", [0, -1, 1001])
 def test_the_number_of_trials_is_bounded(cli, trials):
-    assert "from 1 to 1000" in cli.error("compare", "classification/demo", "--tune", trials)
+    assert "from 1 to 1000" in cli.error(
+        "compare", "classification/split_head_demo", "--tune", trials
+    )
 
 
 def test_tuning_on_the_test_set_is_refused(cli):

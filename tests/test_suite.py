@@ -1,0 +1,63 @@
+"""The accuracy suite, and the tables that it writes into the manual."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from benchmarks.suite.manifest import Arm, Study, read_manifest
+from benchmarks.suite.running import recipe_digest, run_study, study_config
+from benchmarks.suite.small_maps import as_products
+from benchmarks.suite.tables import PAGES, scores, with_tables
+from ensemble_plugins.engine.compare import arms_of
+from ensemble_plugins.engine.config import load_config
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_tables_are_those_of_the_committed_scores(page):
+    text = page.read_text("utf-8")
+    assert "<!-- end -->" in text
+    assert with_tables(text, read_manifest()) == text, "run: python -m benchmarks.suite tables"
+
+
+@pytest.mark.parametrize("study", read_manifest().values(), ids=lambda study: study.name)
+def test_each_arm_is_the_config_that_it_names(study, request, monkeypatch):
+    monkeypatch.chdir(request.config.rootpath)
+    names = [name for name in study.arms if name not in ("ensemble", "baseline")]
+    arms = arms_of(study_config(study, names))
+    for name in names:
+        options = [*study.options, *study.arms[name].options]
+        wanted = load_config(study.arms[name].config or study.config, options)
+        assert recipe_digest(arms[name]) == recipe_digest(wanted)
+    assert len({*map(recipe_digest, arms.values())}) == len(study.arms)
+
+
+def test_kept_scores_are_not_run_again_on_a_new_machine(cli, tmp_path, write_classes):
+    data, options = write_classes(tmp_path / "data"), ["train_cfg.max_epochs=1"]
+    arms = {"ensemble": Arm("ours"), "baseline": Arm("single")}
+    config, results = "classification/split_head_demo", Path("results")
+    study = Study("a", config, "accuracy", ["b"], arms, options, 1, ceiling=2, results=results)
+    run_study(study, "b", data, Path("first"), "cpu")
+    run_study(study, "b", data, Path("second"), "cpu")
+    assert not Path("second").exists()
+    accuracy = json.loads(Path("first/a/b/ensemble/seed0/metrics.json").read_text())["accuracy"]
+    _, ours, _, ceiling = scores(study)
+    assert ours[:3] == ["ours", "1", f"{100 * accuracy:.1f}"]
+    assert ceiling[0] == "ceiling: 2 baselines together"
+
+
+@pytest.mark.parametrize(("side", "stride"), [(2, 1), (4, 1), (4, 2), (7, 2)])
+def test_a_convolution_as_a_product_is_torchs(side, stride):
+    layer = nn.Conv2d(3, 5, 3, stride, 1, bias=False)
+    maps = torch.randn(2, 3, side, side, requires_grad=True)
+
+    def results():
+        output = layer(maps)
+        return output, torch.autograd.grad(output.square().sum(), [maps, layer.weight])
+
+    with as_products():
+        ours = results()
+    assert "Product" in ours[0].grad_fn.name()
+    torch.testing.assert_close(ours, results())
