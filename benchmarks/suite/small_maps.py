@@ -1,6 +1,6 @@
-"""3 × 3 convolutions on very small maps, as matrix products.
+"""3x3 convolutions on very small maps, as matrix products.
 
-At 64 pixels a ResNet's last maps are 2 × 2 and 4 × 4, where torch's CPU kernel takes most of a
+At 64 pixels a ResNet's last maps are 2x2 and 4x4, where torch's CPU kernel takes most of a
 step. This computes the same, so that the suite fits on two cores. Every arm gets it.
 """
 

@@ -49,7 +49,7 @@ SPLITS: dict[str, Callable[[Path], Parts]] = {
 
 
 def write_splits(name: str, root: Path, folder: Path) -> None:
-    """Write the data set at ``root`` as ``train/``, ``val/`` and ``test/``, unless that was done."""
+    """Write the data set at ``root`` as ``train/``, ``val/`` and ``test/``, once."""
     if folder.exists():
         return
     with staged(folder) as scratch:

@@ -66,13 +66,18 @@ def _table(study: Study, arms: dict[str, Runs]) -> Rows:
     sets = [name.capitalize() for name in study.sets] + ["Mean"] * (len(study.sets) > 1)
     rows = [["Recipe", "Seeds", *sets, "Against the baseline", "Training", "Inference"]]
     for arm, runs in arms.items():
-        costs = [f"{ratio(runs, key):.2f}×" for key in ("train_seconds", "flops")]
+        costs = [
+            f"{ratio(runs, key):.2f}\N{MULTIPLICATION SIGN}" for key in ("train_seconds", "flops")
+        ]
         gain = "" if arm == "baseline" else _gain(study, runs, base)
         seeds = str(len(runs[study.sets[0]]))
         rows.append([study.arms[arm].title, seeds, *_scores(study, runs), gain, *costs])
     if ceiling := _ceiling(study):
         lead = fmean(_by_seed(ceiling, study.metric)) - fmean(_by_seed(base, study.metric))
-        title, cost = f"ceiling: {study.ceiling} baselines together", f"{study.ceiling}×"
+        title, cost = (
+            f"ceiling: {study.ceiling} baselines together",
+            f"{study.ceiling}\N{MULTIPLICATION SIGN}",
+        )
         rows.append([title, "1", *_scores(study, ceiling), f"{100 * lead:+.1f}", cost, cost])
     return rows
 

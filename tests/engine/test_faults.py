@@ -44,7 +44,9 @@ RuntimeInfoHook.after_train_iter = spoil
 options = {"train_dataloader.batch_size": 2, "train_cfg.max_epochs": 4, "amp": False}
 options["env_cfg.dist_cfg.timeout"] = 60
 try:
-    ensemble_plugins.train("classification/split_head_demo", data="data", cfg_options=options, device="cpu")
+    ensemble_plugins.train(
+        "classification/split_head_demo", data="data", cfg_options=options, device="cpu"
+    )
 except DivergedError as error:
     pathlib.Path(f"rank{os.environ['RANK']}").write_text(str(error))
 """
