@@ -3,4 +3,4 @@
 _base_ = "../_base_/fine_tuning.py"
 
 model = dict(ensemble=dict(members=3, branch_after="layer3"))
-merge = dict(members=1, start=0.5, length=0.17)
+merge = dict(members=1, start=0.5, length=0.24)

@@ -93,6 +93,8 @@ class ClassBalancedSampler(Sampler):
 class RetrievalMetric(BaseMetric):
     """All that ``evaluate`` returns. ``per_class`` then has each class's Recall@1."""
 
+    default_prefix = ""
+
     def __init__(self, ks: Sequence[int] = (1, 2, 4, 8)) -> None:
         super().__init__()
         check_counts("ks", ks)
