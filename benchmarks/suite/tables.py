@@ -61,7 +61,9 @@ def _table(study: Study, arms: dict[str, Runs]) -> Rows:
     base = arms["baseline"]
 
     def ratio(runs: Runs, key: str) -> float:
-        return fmean(_by_seed(runs, key)) / fmean(_by_seed(base, key))
+        # The least over the seeds, since other work on a machine only ever adds time.
+        ours, theirs = ([min(run[key] for run in own) for own in a.values()] for a in (runs, base))
+        return sum(ours) / sum(theirs)
 
     sets = [name.capitalize() for name in study.sets] + ["Mean"] * (len(study.sets) > 1)
     rows = [["Recipe", "Seeds", *sets, "Against the baseline", "Training", "Inference"]]

@@ -63,7 +63,8 @@ def _from_timm(checkpoint: Checkpoint, config: Config | None, classes: Sequence[
             f"{checkpoint.path} was trained with --class-map, and does not store the order of its "
             "classes: merge it without --data"
         )
-    names = sorted(classes, key=natural_key) or trained.classes  # timm's order of class folders
+    # timm orders the classes by the names of their innermost folders.
+    names = sorted(classes, key=lambda name: natural_key(name.split("/")[-1])) or trained.classes
     preprocessing = {**scaling, "crop_mode": images["crop_mode"]}
     return _ours(checkpoint, config, network.state_dict(), names, preprocessing=preprocessing)
 

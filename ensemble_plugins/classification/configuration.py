@@ -72,9 +72,10 @@ def _follow_network(config: Config) -> None:
 
 
 def _follow_checkpoint(config: Config, trained: Checkpoint) -> None:
-    """Build the network for the size and the normalisation that it was trained with."""
+    """Build the network with the members, size and normalisation that it was trained with."""
     stored = load_trained(trained).data_config
     model = without_sources(config.model.to_dict())
+    model["ensemble"] = trained.config["model"].get("ensemble")  # whatever the config's is today
     overlay = model["model_kwargs"].setdefault("pretrained_cfg_overlay", {})
     overlay.update(mean=stored["mean"], std=stored["std"])
     config.model = model
@@ -88,6 +89,11 @@ def _follow_checkpoint(config: Config, trained: Checkpoint) -> None:
 
 
 def configure(config: Config, trained: Checkpoint | None) -> None:
+    if trained is not None and trained.config:
+        tested, stored = (c["test_dataloader"]["dataset"] for c in (config, trained.config))
+        for key, default in ("crop_share", 1.0), ("interpolation", "bicubic"):
+            if tested.get(key) == "pretrained":
+                tested[key] = stored.get(key, default)
     if "name" in config.model:
         follow_pretrained_config(config)
     if trained is None:

@@ -12,8 +12,9 @@ from torchvision.ops import box_iou
 from ensemble_plugins.detection.export.stock import trained_detector
 from ensemble_plugins.engine.checkpoint import Checkpoint
 
-__all__ = ["combine", "model_of", "teach"]
+__all__ = ["combine", "drawn_at_random", "model_of", "teach"]
 
+drawn_at_random = ("neck.", "bbox_head.", "rpn_head.", "roi_head.")
 _REGIONS = ("ellipses", "window_bboxes")  # what the face detector gives beside its boxes
 
 

@@ -1,6 +1,5 @@
 """The config key ``calibrate``: a temperature, fitted on validation and folded into the model."""
 
-import copy
 import math
 from pathlib import Path
 
@@ -8,7 +7,6 @@ from mmengine import Config
 from mmengine.registry import DATASETS
 
 from ensemble_plugins.engine.checkpoint import Checkpoint
-from ensemble_plugins.engine.config import use_validation_split
 from ensemble_plugins.engine.evaluate import Bench
 from ensemble_plugins.engine.merger import Merger
 
@@ -42,12 +40,10 @@ def lacks_images(config: Config) -> str | None:
 def calibrated(
     merger: Merger, config: Config, trained: Checkpoint, work_dir: Path, device: str
 ) -> Checkpoint:
-    """Return the checkpoint with a temperature folded in, and noted with its validation scores."""
+    """Return the checkpoint with a temperature folded in. ``config`` tests on validation."""
     assert merger.calibrate is not None
     if config.calibrate is not True:
         return merger.calibrate(trained, float(config.calibrate))
-    config = copy.deepcopy(config)
-    use_validation_split(config)
     bench = Bench(merger, config, work_dir, device)
     result = merger.calibrate(trained, bench.results(bench.answers(trained, "to calibrate")))
     result.meta["calibration"]["validation"] = bench.scores(bench.answers(result, "calibrated"))

@@ -14,6 +14,7 @@ from mmengine.dist import get_world_size
 from ensemble_plugins import __version__
 from ensemble_plugins.engine.config import data_roots, overridden
 from ensemble_plugins.engine.machine import set_precision
+from ensemble_plugins.engine.start import start_file
 from ensemble_plugins.engine.survey import file_digest
 from ensemble_plugins.engine.workdir import SETTINGS
 from ensemble_plugins.io.images import is_hidden, list_images
@@ -70,7 +71,7 @@ def settings_of(config: Config, device: str, images_digest: str) -> dict[str, An
         listing = repr([(str(path), path.stat().st_size) for path in files])
         settings["data_digest"] = hashlib.sha256(listing.encode()).hexdigest()
     settings[_ANNOTATIONS] = _annotations_digest(config)
-    start = Path(config.get("load_from") or "")
+    start = start_file(config.load_from) if config.get("load_from") else Path()
     settings["load_from_digest"] = file_digest(start).hex() if start.is_file() else None
     settings |= {_IMAGES: images_digest, **_environment(config, device)}
     return json.loads(json.dumps(settings, default=repr))

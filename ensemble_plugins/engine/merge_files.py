@@ -26,6 +26,7 @@ from ensemble_plugins.engine.run import on_validation
 from ensemble_plugins.engine.runner import FINAL
 from ensemble_plugins.engine.survey import survey
 from ensemble_plugins.io.atomic import write_json
+from ensemble_plugins.io.splits import read_parts
 
 METHODS = ("auto", "average", "distil")
 _IMAGE_KEYS = ("size", "crop_share", "interpolation")
@@ -47,6 +48,8 @@ def _config_for(job: Job, member: Checkpoint, recipe: Config) -> Config:
     """Return the recipe with the member's model and images, tested on validation."""
     config, model = copy.deepcopy(recipe), member.config["model"]
     config.model, config.load_from = without_sources(model) if "name" in model else model, None
+    config.calibrate = bool(config.get("calibrate"))  # a given temperature is already folded in
+    config.validate = None
     tested = config.test_dataloader.dataset
     datasets = (tested, config.train_dataloader.dataset) if "size" in tested else ()
     for dataset in datasets:
@@ -56,6 +59,11 @@ def _config_for(job: Job, member: Checkpoint, recipe: Config) -> Config:
         job.configure(config, member)
     if datasets and "classes" in tested:  # a student must keep its teachers' order
         config.train_dataloader.dataset.classes = tested.classes
+    if datasets and tested.get("layout", "folders") == "folders":
+        parts = read_parts(Path(tested.data_root), tested.get("class_folders", "top"))
+        if parts.keys() == {"train", "val"}:  # timm's layout, whose val a run would test on
+            config.train_dataloader.dataset.split, tested.split = "trainval", "test"
+            return config
     return on_validation(config)
 
 
@@ -64,7 +72,9 @@ def _warn_of_flattery(members: Sequence[Checkpoint], config: Config) -> None:
     loaders = [member.config.get("train_dataloader", {}) for member in members]
     splits = {loader.get("dataset", {}).get("split") for loader in loaders} & {"trainval", "all"}
     if "size" in settings and splits:
-        used, kept = (len(DATASETS.build({**settings, "split": s})) for s in (min(splits), "train"))
+        used, kept = (
+            len(DATASETS.build({**settings, "split": s})) for s in (min(splits), settings.split)
+        )
         if used > kept:
             warnings.warn(
                 "these models may have trained on the validation images, which flatters their "
@@ -75,12 +85,8 @@ def _warn_of_flattery(members: Sequence[Checkpoint], config: Config) -> None:
 
 def _check_folder(work_dir: Path, members: Sequence[Checkpoint], *, overwrite: bool) -> None:
     workdir.refuse_foreign_files(work_dir)
-    written = work_dir.resolve() / FINAL, work_dir.resolve() / workdir.STAGES
-    for path in (member.path for member in members):
-        if any(map(path.resolve().is_relative_to, written)):
-            raise FileExistsError(
-                f"merging into {work_dir} would lose {path}: pass another --work-dir"
-            )
+    for member in members:
+        workdir.refuse_to_lose(member.path, work_dir)
     if workdir.has_results(work_dir) and not overwrite:
         raise FileExistsError(
             f"{work_dir} already holds results: pass --overwrite, or another --work-dir"

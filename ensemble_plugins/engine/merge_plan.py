@@ -107,6 +107,8 @@ class Plan:
     def student_config(self, config: Config) -> Config:
         settings = self.distil or {}
         changed = overridden(config, settings.get("overrides") or {})
+        if not changed.get("val_cfg"):  # the Runner takes all three or none
+            changed.val_dataloader = changed.val_evaluator = None
         return _reseeded(_shortened(changed, settings.get("length", 1)), 1 + self.rounds, 0)
 
 

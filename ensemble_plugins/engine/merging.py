@@ -23,7 +23,7 @@ from ensemble_plugins.engine.job import lower_is_better
 from ensemble_plugins.engine.machine import set_precision
 from ensemble_plugins.engine.merge_plan import Plan
 from ensemble_plugins.engine.merger import Merger
-from ensemble_plugins.engine.runner import FINAL
+from ensemble_plugins.engine.runner import FINAL, DivergedError
 from ensemble_plugins.engine.workdir import STAGES
 from ensemble_plugins.io.weights import plain
 
@@ -154,7 +154,9 @@ class Merging:
         """Return one model. With a judge it is the best that was made, a member if need be."""
         fault = self.why_no_mean(members)
         if fault and not distil:
-            raise ValueError(fault)
+            raise DivergedError(fault)  # which a tuning trial survives
+        if fault and is_main_process():
+            print(f"The student starts from {members[0].path}, since {fault}", file=sys.stderr)
         made = {f"member {number}": member for number, member in enumerate(members)}
         alone, chosen = judge.members(made) if judge else [], "member 0"
 

@@ -24,6 +24,7 @@ from ensemble_plugins.engine.merge_plan import Plan
 from ensemble_plugins.engine.merger import described, merger_of
 from ensemble_plugins.engine.merging import Judge, Merging
 from ensemble_plugins.engine.runner import FINAL
+from ensemble_plugins.engine.start import start_file
 from ensemble_plugins.engine.survey import survey
 from ensemble_plugins.io.atomic import staged, write_json
 
@@ -59,6 +60,10 @@ def _hold_out(config: Config, plan: Plan | None) -> bool:
         raise ValueError(
             "a greedy merge needs validation images that neither train nor test: "
             "give it some, or set merge.method=average"
+        )
+    if chooses and config.get("test_dataloader") == on_validation(config).test_dataloader:
+        warnings.warn(
+            "the merge is chosen on the images that score it, which flatters it", stacklevel=1
         )
     if config.get("calibrate") is True and (lack := calibration.lacks_images(config)):
         warnings.warn(f"{lack}, so the confidences are not calibrated", stacklevel=1)
@@ -125,6 +130,8 @@ def train(
     merger, title = merger_of(job), title or work_dir.name
     with workdir.locked(work_dir):
         workdir.refuse_foreign_files(work_dir)
+        if overwrite and config.get("load_from"):
+            workdir.refuse_to_lose(start_file(config.load_from), work_dir)
         if workdir.has_results(work_dir) and not overwrite:
             _check_resumable(work_dir, settings, resume=resume)
             if (work_dir / workdir.METRICS).exists():
@@ -147,7 +154,9 @@ def train(
             _merged(job, config, plan, work_dir, device, title)
         trained = fit(runner)
         if config.get("calibrate") and "calibration" not in trained.meta:
-            calibrated = calibration.calibrated(merger, single, trained, work_dir, device)
+            calibrated = calibration.calibrated(
+                merger, on_validation(single), trained, work_dir, device
+            )
             trained = save(calibrated, work_dir / FINAL)
         if not config.get("all_data"):
             return evaluate(job, runner, trained, work_dir)
@@ -171,8 +180,6 @@ def run_test(
         raise ValueError(f"{trained.path} is a {trained.job} model: give a {trained.job} config")
     join_ranks(device)
     config = copy.deepcopy(config)
-    if "merge" in trained.meta:
-        config = merger_of(job).without_branches(config)
     with workdir.locked(work_dir):
         if (work_dir / workdir.METRICS).exists() and not overwrite:
             raise FileExistsError(

@@ -23,12 +23,16 @@ KEYWORD = "start_from"
 _EXPORTED = ("model.safetensors", "model.pth")
 
 
-def _read(source: str) -> Checkpoint:
+def start_file(source: str) -> Path:
+    """Return the file that ``load_from`` means, which for an export's folder is its weights."""
     path = Path(source).expanduser()
+    return next((path / name for name in _EXPORTED if (path / name).exists()), path)
+
+
+def _read(source: str) -> Checkpoint:
+    path = start_file(source)
     if "://" in source:
         return Checkpoint(path, CheckpointLoader.load_checkpoint(source, map_location="cpu"))
-    if path.is_dir():
-        path = next((path / name for name in _EXPORTED if (path / name).exists()), path)
     return Checkpoint.read(path)
 
 

@@ -77,6 +77,12 @@ def refuse_foreign_files(work_dir: Path) -> None:
             )
 
 
+def refuse_to_lose(path: Path, work_dir: Path) -> None:
+    """Refuse an input that a new run in ``work_dir`` would remove or replace."""
+    if any(path.resolve().is_relative_to(work_dir.resolve() / n) for n in (FINAL, LAST, STAGES)):
+        raise FileExistsError(f"a run in {work_dir} would lose {path}: pass another --work-dir")
+
+
 def clear(work_dir: Path, keep: Path | None = None) -> None:
     """Remove what earlier runs wrote, and nothing else. ``keep`` is the new run's log folder."""
     for name in (METRICS, DETAILS, CEILING, FINAL, LAST):

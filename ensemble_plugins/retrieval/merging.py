@@ -11,6 +11,8 @@ from ensemble_plugins.retrieval.model import TimmEmbedder
 from ensemble_plugins.retrieval.teachers import Teachers
 from ensemble_plugins.retrieval.trained import load_model
 
+drawn_at_random = ("embedder.",)  # whitening draws a rotation
+
 
 def model_of(checkpoint: Checkpoint) -> TimmEmbedder:
     return load_model(checkpoint)

@@ -104,3 +104,28 @@ def test_a_damaged_training_image_stops_the_run_before_it_starts(cli, plain):
     path.write_bytes(path.read_bytes()[:200])
     assert str(path) in cli.error("train", *plain, "--work-dir", "run")
     assert not Path("run").exists()
+
+
+def test_the_start_of_a_run_is_neither_lost_nor_overlooked(cli, plain):
+    train = "train", *plain, "--work-dir"
+    cli(*train, "run")
+    again = *train, "run", "--overwrite", "--cfg-options", "load_from=run/final.pth"
+    assert "would lose run/final.pth" in cli.error(*again)
+    cli("export", "run/final.pth", "export")
+    cli(*train, "next", "--cfg-options", "load_from=export")
+    cli("export", "next/final.pth", "other")
+    Path("other/model.safetensors").replace("export/model.safetensors")
+    resumed = *train, "next", "--resume", "--cfg-options", "load_from=export"
+    assert "differs in load_from_digest" in cli.error(*resumed)
+
+
+def test_a_checkpoint_is_tested_as_it_was_trained_under_a_newer_recipe(cli, demo_run):
+    run = demo_run("classification")
+    options = (
+        "--data",
+        run / "data",
+        "--cfg-options",
+        "test_dataloader.dataset.crop_share=pretrained",
+    )
+    tested = cli.json("test", "classification/demo", run / "final.pth", *options)
+    assert tested["nll"] == pytest.approx(json.loads((run / "metrics.json").read_text())["nll"])

@@ -58,13 +58,24 @@ def test_with_data_each_model_is_reported_and_the_best_is_kept(cli, plain, membe
 
 def test_timms_checkpoints_get_their_names_in_timms_order(cli, members):
     as_timm(members)
-    for number, name in enumerate(["b2", "B10", "c"]):  # sorted() would put B10 first
+    names = ["Veg/b2", "Veg/B10", "Fruit/c"]  # by the leaf, whatever its case, and 2 before 10
+    for number, name in enumerate(names):
+        Path(f"data/{name}").parent.mkdir(exist_ok=True)
         Path(f"data/class{number}").rename(f"data/{name}")
-    arguments = "0.pth.tar", "1.pth.tar", "--data", "data", "--work-dir", "merged"
+    arguments = (
+        "0.pth.tar",
+        "1.pth.tar",
+        "--data",
+        "data",
+        "--classes",
+        "leaf",
+        "--work-dir",
+        "merged",
+    )
     options = "train_cfg.max_epochs=1", "train_dataloader.num_workers=0"
     metrics = cli.json("merge", *arguments, "--method", "distil", "--cfg-options", *options)
-    assert Checkpoint.read("merged/stages/student/final.pth").classes == ["b2", "B10", "c"]
-    assert Checkpoint.read("merged/final.pth").classes == ["b2", "B10", "c"]
+    assert Checkpoint.read("merged/stages/student/final.pth").classes == names
+    assert Checkpoint.read("merged/final.pth").classes == names
     assert "distilled" in metrics["merge"]["validation"]
 
 
@@ -96,3 +107,15 @@ def test_merging_loses_no_model_and_runs_no_code(cli, members):
     torch.save(content, "changed.pth")
     arguments = "changed.pth", MEMBERS[1], "--data", "data", "--work-dir", "merged"
     assert "never imported" in cli.error("merge", *arguments)
+
+
+def test_a_val_folder_chooses_and_a_temperature_is_folded_once(cli, plain, write_classes):
+    for part, images in ("train", 8), ("val", 5):
+        write_classes(Path("split", part), classes=3, images=images)
+    options = "--cfg-options", "calibrate=0.5", "validate=True"
+    cli("train", "plain.py", "--data", "split", "--work-dir", "run", *options)
+    twice = "merge", "run/final.pth", "run/final.pth", "--data", "split", "--work-dir", "merged"
+    status, out, err = cli._run([*twice, "--method", "distil"])
+    assert status == 0, err
+    assert "train: 24 images of 3 classes\nvalidation: 15 images" in err
+    assert "validation" in json.loads(out)["calibration"]

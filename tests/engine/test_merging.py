@@ -111,6 +111,13 @@ def test_the_other_jobs_merge_and_have_a_ceiling(cli, job, option):
     assert scores[record["result"]] >= max(scores["member 0"], scores["member 1"])
     cli("export", "merged/final.pth", "export")
 
+    content, prefix = torch.load(members[1]), ("embedder.", "neck.", "bbox_head.")
+    for key, value in content["state_dict"].items():
+        if key.startswith(prefix) and value.ndim > 1:
+            value.normal_()
+    torch.save(content, "new_head.pth")
+    assert "unrelated starts" in cli.error("merge", members[0], "new_head.pth", "--work-dir", "a")
+
 
 def test_two_ranks_merge(cli, plain, torchrun):
     options = "merge.members=2", "merge.method=greedy", "merge.distil.length=0.5", "ema=True"
