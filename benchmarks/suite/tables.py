@@ -4,7 +4,8 @@ A page marks one with ``<!-- KIND STUDY -->`` and ``<!-- end -->``, and KIND nam
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -19,19 +20,26 @@ Rows = list[list[str]]
 
 
 def _runs(study: Study, arm: str) -> Runs:
-    """Return an arm's runs on each set, for the seeds that it has finished on all of them."""
-    runs: Runs = {name: [] for name in study.sets}
-    for seed in range(study.arms[arm].seeds or study.seeds):
-        stored = {name: study.stored(name, arm, f"seed{seed}") for name in study.sets}
-        if None in stored.values():
-            break
-        for name, run in stored.items():
-            runs[name].append(run or {})
-    return runs
+    """Return an arm's runs on the sets that it has begun, for the seeds that all of those have."""
+    seeds = range(study.arms[arm].seeds or study.seeds)
+    runs = {
+        name: [*takewhile(bool, (study.stored(name, arm, f"seed{seed}") or {} for seed in seeds))]
+        for name in study.sets
+    }
+    finished = min((len(own) for own in runs.values() if own), default=0)
+    return {name: own[:finished] for name, own in runs.items() if own}
 
 
 def _arms(study: Study) -> dict[str, Runs]:
-    return {arm: runs for arm in study.arms if all((runs := _runs(study, arm)).values())}
+    return {arm: runs for arm in study.arms if (runs := _runs(study, arm))}
+
+
+def _seeds(runs: Runs) -> int:
+    return min(map(len, runs.values()))
+
+
+def _on(runs: Runs, sets: Iterable[str]) -> Runs:
+    return {name: runs[name] for name in sets}
 
 
 def _ceiling(study: Study) -> Runs:
@@ -45,7 +53,7 @@ def _by_seed(runs: Runs, key: str) -> list[float]:
 
 
 def _gain(study: Study, ours: Runs, theirs: Runs) -> str:
-    scores = [_by_seed(runs, study.metric) for runs in (ours, theirs)]
+    scores = [_by_seed(runs, study.metric) for runs in (ours, _on(theirs, ours))]
     seeds = min(map(len, scores))
     gain = paired_gain(scores[0][:seeds], scores[1][:seeds], study.metric)
     ends = " to ".join(f"{100 * end:+.1f}" for end in gain["interval"] or ())
@@ -53,8 +61,10 @@ def _gain(study: Study, ours: Runs, theirs: Runs) -> str:
 
 
 def _scores(study: Study, runs: Runs) -> list[str]:
-    means = [fmean(run[study.metric] for run in own) for own in runs.values()]
-    return [f"{100 * mean:.1f}" for mean in [*means, *([fmean(means)] if means[1:] else [])]]
+    means = {name: 100 * fmean(run[study.metric] for run in own) for name, own in runs.items()}
+    cells = [f"{means[name]:.1f}" if name in means else "not run" for name in study.sets]
+    overall = f"{fmean(means.values()):.1f}" if len(means) == len(cells) else ""
+    return [*cells, overall] if cells[1:] else cells
 
 
 def _table(study: Study, arms: dict[str, Runs]) -> Rows:
@@ -62,7 +72,7 @@ def _table(study: Study, arms: dict[str, Runs]) -> Rows:
 
     def ratio(runs: Runs, key: str) -> float:
         # The least over the seeds, since other work on a machine only ever adds time.
-        ours, theirs = ([min(run[key] for run in own) for own in a.values()] for a in (runs, base))
+        ours, theirs = ([min(run[key] for run in a[name]) for name in runs] for a in (runs, base))
         return sum(ours) / sum(theirs)
 
     sets = [name.capitalize() for name in study.sets] + ["Mean"] * (len(study.sets) > 1)
@@ -72,7 +82,7 @@ def _table(study: Study, arms: dict[str, Runs]) -> Rows:
             f"{ratio(runs, key):.2f}\N{MULTIPLICATION SIGN}" for key in ("train_seconds", "flops")
         ]
         gain = "" if arm == "baseline" else _gain(study, runs, base)
-        seeds = str(len(runs[study.sets[0]]))
+        seeds = str(_seeds(runs))
         rows.append([study.arms[arm].title, seeds, *_scores(study, runs), gain, *costs])
     if ceiling := _ceiling(study):
         lead = fmean(_by_seed(ceiling, study.metric)) - fmean(_by_seed(base, study.metric))
@@ -90,7 +100,7 @@ def scores(study: Study) -> Rows:
 
 def headline(study: Study) -> Rows:
     """The arms that have run with several seeds."""
-    return _table(study, {a: runs for a, runs in _arms(study).items() if runs[study.sets[0]][1:]})
+    return _table(study, {a: runs for a, runs in _arms(study).items() if _seeds(runs) > 1})
 
 
 def gains(study: Study) -> Rows:
@@ -98,16 +108,13 @@ def gains(study: Study) -> Rows:
     arms, ceiling = _arms(study), _ceiling(study)
     ours, groups = arms.pop("ensemble"), [*([name] for name in study.sets), study.sets]
 
-    def of(runs: Runs, sets: list[str]) -> Runs:
-        return {name: runs[name] for name in sets}
-
     rows = [["The default's lead over", *(name.capitalize() for name in study.sets), "Mean"]]
     for arm, runs in arms.items():
-        if runs[study.sets[0]][1:]:
-            cells = [_gain(study, of(ours, sets), of(runs, sets)) for sets in groups]
+        if _seeds(runs) > 1:
+            cells = [_gain(study, _on(ours, sets), runs) for sets in groups]
             rows.append([study.arms[arm].title, *cells])
     if ceiling:
-        trios = [[of(runs, sets) for runs in (ours, arms["baseline"], ceiling)] for sets in groups]
+        trios = [[_on(runs, sets) for runs in (ours, arms["baseline"], ceiling)] for sets in groups]
         means = [[fmean(_by_seed(runs, study.metric)) for runs in trio] for trio in trios]
         shares = [share_kept(a, b, c, study.metric) for a, b, c in means]
         cells = ["no gain" if share is None else f"{share:.0%}" for share in shares]
@@ -119,6 +126,8 @@ def calibration(study: Study) -> Rows:
     """Calibration error on validation and on test, and the likelihood on test."""
     rows = [["Recipe", *(name.capitalize() for name in study.sets), "Mean NLL"]]
     for arm, runs in _arms(study).items():
+        if len(runs) < len(study.sets):
+            continue
         cells = []
         for own in runs.values():
             splits = [run["calibration"]["validation"] for run in own], own
