@@ -67,11 +67,6 @@ class _Comparison:
         self, runs: Runs, config: Config, seeds: int, split: str, tune: int | None
     ) -> None:
         check_count("--seeds", seeds)
-        configured = overridden(config, {})
-        with config_errors():
-            runs.job.configure(configured, None)
-        if configured.get("all_data"):
-            raise ValueError("all the images train, which leaves none to compare on: use `train`")
         self.runs, self.seeds, self.split, self.tune = runs, seeds, split, tune
         self.arms, self.metric = arms_of(config), config.get("metric", runs.job.METRIC)
         self.tuning: dict[str, dict[str, Any]] = {}
@@ -85,6 +80,11 @@ class _Comparison:
                     "--tune would choose settings on the test set, which val_dataloader reads "
                     "too: give it annotations of its own"
                 )
+        configured = overridden(config, {})
+        with config_errors():
+            runs.job.configure(configured, None)
+        if configured.get("all_data"):
+            raise ValueError("all the images train, which leaves none to compare on: use `train`")
         self.ranges = search_ranges(self.arms) if tune else {}
 
     def folder(self, seed: int) -> str:

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from mmengine.model import BaseDataPreprocessor
 from PIL import Image
-from timm.data import create_transform, str_to_interp_mode
 from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision import transforms
@@ -29,6 +28,8 @@ def image_transform(
 
     ``augment`` is a name, or the keywords of timm's ``create_transform`` for training.
     """
+    from timm.data import create_transform, str_to_interp_mode  # which detection does without
+
     check_count("image size", size, 4096)
     shared = {"interpolation": interpolation, "normalize": False}
     if isinstance(augment, Mapping):

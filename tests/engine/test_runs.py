@@ -174,7 +174,7 @@ def test_a_run_is_not_reused_once_a_label_is_corrected(cli, tmp_path, write_clas
     assert "annotations_digest" in cli.error(*TRAIN, "--data", labels, "--resume")
 
     settings = json.loads(Path("run/settings.json").read_text())
-    del settings["annotations_digest"]
+    del settings["annotations_digest"], settings["images_digest"]
     Path("run/settings.json").write_text(json.dumps(settings))
     cli(*TRAIN, "--data", labels, "--resume")
 

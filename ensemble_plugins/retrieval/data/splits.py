@@ -24,7 +24,7 @@ def read_splits(
     test = parts["test"] if "test" in parts else parts.pop("val", None)
     if test is None:
         training, test = split_classes(training, 0.5)
-    train, val = (
-        (training, parts["val"]) if "val" in parts else split_classes(training, _TRAINING_SHARE)
-    )
+    count = len({sample.label for sample in training})
+    share = min(_TRAINING_SHARE, 1 - 2 / max(4, count))  # a search needs two classes
+    train, val = (training, parts["val"]) if "val" in parts else split_classes(training, share)
     return {"trainval": training, "train": train, "val": val, "test": test, "all": everything}
