@@ -41,10 +41,47 @@ def _aerial(root: Path) -> Parts:
     return _three_parts(read_labelled(root), 0.6, 0.5)
 
 
+def _by_class(samples: list[Sample], train: int, val: int) -> Parts:
+    """Give the first ``train`` classes to training, the next ``val`` to validation, the rest to test."""
+    names = class_names(samples)
+    parts = {
+        "train": names[:train],
+        "val": names[train : train + val],
+        "test": names[train + val :],
+    }
+    return {part: [s for s in samples if s.label in own] for part, own in parts.items()}
+
+
+def _unseen_birds(root: Path) -> Parts:
+    return _by_class(read_labelled(root), 60, 40)
+
+
+def _unseen_groceries(root: Path) -> Parts:
+    paths = sorted(path for name in ("train", "test") for path in (root / name).rglob("*.jpg"))
+    samples = [Sample(path, path.parent.name) for path in paths]
+    parts = _by_class(samples, 30, 20)
+    return parts | {"train": hold_out(parts["train"], 0.4)[0]}
+
+
+def _omniglot(root: Path) -> Parts:
+    def characters(name: str, step: int) -> list[Sample]:
+        folders = sorted((root / name).glob("*/*/"))[::step]
+        return [
+            Sample(p, f"{f.parent.name} {f.name}") for f in folders for p in sorted(f.iterdir())
+        ]
+
+    return _by_class(characters("images_background", 6), 90, 71) | {
+        "test": characters("images_evaluation", 5)
+    }
+
+
 SPLITS: dict[str, Callable[[Path], Parts]] = {
     "birds": _birds,
     "groceries": _groceries,
     "aerial": _aerial,
+    "unseen_birds": _unseen_birds,
+    "unseen_groceries": _unseen_groceries,
+    "omniglot": _omniglot,
 }
 
 
@@ -57,4 +94,7 @@ def write_splits(name: str, root: Path, folder: Path) -> None:
             for path, label, *_ in samples:
                 (scratch / part / label).mkdir(parents=True, exist_ok=True)
                 image = ImageOps.cover(read_image(path), (_SIDE, _SIDE))
-                image.save(scratch / part / label / f"{path.stem}.ppm")
+                target = scratch / part / label / f"{path.stem}.ppm"
+                while target.exists():  # the groceries' own splits repeat their files' names
+                    target = target.with_stem(f"{target.stem}_")
+                image.save(target)
