@@ -1,7 +1,16 @@
+import json
+import re
+import shlex
+from pathlib import Path
+
 import pytest
+from PIL import Image
 
+from ensemble_plugins.cli.parser import build_parser
 from ensemble_plugins.engine.config import load_config
+from ensemble_plugins.io.shipped import find_config
 
+ROOT = Path(__file__).parents[1]
 OPTIONAL = {"timm", "pytorch_metric_learning", "faiss", "mmengine", "mmcv", "mmdet", "optuna"}
 
 
@@ -36,3 +45,61 @@ def test_the_mmdet_snippet_builds_a_grid_head(snippets, tmp_path):
 
     register_all_modules()
     assert MODELS.build(config.model).bbox_head.grid.weight_of_blocks == 0.25
+
+
+def config_with(folder, base, snippets):
+    path = folder / "config.py"
+    path.write_text("\n".join([f"_base_ = {str(find_config(base))!r}", *snippets]))
+    return path
+
+
+def test_the_config_snippets_of_the_command_line_page(cli, snippets, tmp_path, write_classes):
+    parts = [code for code in snippets("cli.md") if "import" not in code]
+    config = config_with(tmp_path, "classification/split_head_demo", parts)
+    options = "--seeds", 1, "--tune", 2, "--cfg-options", "train_cfg.max_epochs=1"
+    cli(
+        "compare", config, "--data", write_classes(tmp_path / "data"), "--work-dir", "run", *options
+    )
+    tuning = json.loads(Path("run/comparison.json").read_text())["tuning"]
+    assert (
+        0.03 <= tuning["ensemble"]["trials"][1]["settings"]["model.ensemble.diversity_weight"] <= 3
+    )
+    assert b"diversity" in next(Path("run/ensemble").rglob("events.out.tfevents.*")).read_bytes()
+
+
+def test_the_backbone_snippet_trains(cli, snippets, tmp_path):
+    config = config_with(tmp_path, "detection/demo", snippets("mmdet.md")[-1:])
+    options = "model.backbone.pretrained=False", "train_cfg.max_epochs=1", "test_cfg.shares=[]"
+    assert cli.json("train", config, "--cfg-options", *options)["parameters"] > 3e6
+
+
+def command_lines(page):
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+    lines = [shlex.split(line, comments=True) for line in blocks.replace("\\\n", " ").splitlines()]
+    names = {"ensemble-plugins", "ensemble_plugins"}
+    return [words[at + 1 :] for words in lines for at, word in enumerate(words) if word in names]
+
+
+def test_every_command_line_parses_and_its_config_takes_its_options():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    lines = [build_parser().parse_args(line) for page in pages for line in command_lines(page)]
+    assert len(lines) > 20
+    for args in lines:
+        if getattr(args, "config", None) not in (None, "CONFIG"):
+            assert load_config(args.config, args.cfg_options).job == Path(args.config).parent.name
+
+
+def test_the_readmes_commands_lead_from_photos_to_a_prediction(cli, tmp_path, write_classes):
+    first = min(write_classes(tmp_path / "photos", classes=3, images=15).glob("*/*"))
+    Image.open(first).save("photo.jpg")
+    small = ["model.name=test_resnet", "model.pretrained=False", "train_cfg.max_epochs=2"]
+    for loader in ("train_dataloader", "test_dataloader"):
+        small += [f"{loader}.dataset.size=32", f"{loader}.num_workers=0", f"{loader}.batch_size=8"]
+    for words in command_lines(ROOT / "README.md"):
+        extra = {
+            "compare": ["--seeds", 1, "--cfg-options", *small],
+            "train": ["--cfg-options", *small],
+        }
+        printed = cli(*words, *extra.get(words[0], ()))
+    assert Path("run/report.html").exists()
+    assert Path("photos", json.loads(printed)["label"]).is_dir()

@@ -18,6 +18,10 @@ class Arm:
     options: list[str] = field(default_factory=list)
     seeds: int | None = None
     """The study's number by default."""
+    against: str = "baseline"
+    """The arm that its gain is counted from."""
+    rival: bool = False
+    """Whether it is the config's own rival of that name."""
 
 
 @dataclass(frozen=True)

@@ -72,9 +72,12 @@ def study_config(study: Study, rivals: Sequence[str]) -> Config:
     """Return the study's config, with the named arms as its rivals."""
     config = load_config(study.config, study.options)
     baseline = arms_of(config)["baseline"].to_dict()
-    config.rivals = {}
+    own, config.rivals = config.get("rivals"), {}
     for name in rivals:
         arm = study.arms[name]
+        if arm.rival:
+            config.rivals[name] = own[name]
+            continue
         wanted = load_config(arm.config or study.config, [*study.options, *arm.options]).to_dict()
         config.rivals[name] = {
             key: value

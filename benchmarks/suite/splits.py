@@ -42,7 +42,7 @@ def _aerial(root: Path) -> Parts:
 
 
 def _by_class(samples: list[Sample], train: int, val: int) -> Parts:
-    """Give the first ``train`` classes to training, the next ``val`` to validation, the rest to test."""
+    """The first ``train`` classes train, the next ``val`` validate, and the rest test."""
     names = class_names(samples)
     parts = {
         "train": names[:train],
@@ -58,9 +58,8 @@ def _unseen_birds(root: Path) -> Parts:
 
 def _unseen_groceries(root: Path) -> Parts:
     paths = sorted(path for name in ("train", "test") for path in (root / name).rglob("*.jpg"))
-    samples = [Sample(path, path.parent.name) for path in paths]
-    parts = _by_class(samples, 30, 20)
-    return parts | {"train": hold_out(parts["train"], 0.4)[0]}
+    # A third of them: among all, nearly every photo has a near copy, and Recall@1 saturates.
+    return _by_class([Sample(path, path.parent.name) for path in paths[::3]], 30, 20)
 
 
 def _omniglot(root: Path) -> Parts:

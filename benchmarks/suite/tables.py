@@ -34,6 +34,10 @@ def _arms(study: Study) -> dict[str, Runs]:
     return {arm: runs for arm in study.arms if (runs := _runs(study, arm))}
 
 
+def _titles(study: Study) -> list[str]:
+    return [name.removeprefix("unseen_").capitalize() for name in study.sets]
+
+
 def _seeds(runs: Runs) -> int:
     return min(map(len, runs.values()))
 
@@ -75,13 +79,15 @@ def _table(study: Study, arms: dict[str, Runs]) -> Rows:
         ours, theirs = ([min(run[key] for run in a[name]) for name in runs] for a in (runs, base))
         return sum(ours) / sum(theirs)
 
-    sets = [name.capitalize() for name in study.sets] + ["Mean"] * (len(study.sets) > 1)
-    rows = [["Recipe", "Seeds", *sets, "Against the baseline", "Training", "Inference"]]
+    sets = _titles(study) + ["Mean"] * (len(study.sets) > 1)
+    rows = [["Recipe", "Seeds", *sets, "Gain", "Training", "Inference"]]
     for arm, runs in arms.items():
         costs = [
             f"{ratio(runs, key):.2f}\N{MULTIPLICATION SIGN}" for key in ("train_seconds", "flops")
         ]
-        gain = "" if arm == "baseline" else _gain(study, runs, base)
+        against = study.arms[arm].against
+        is_single = any(other.against == arm for other in study.arms.values())
+        gain = "" if is_single or against not in arms else _gain(study, runs, arms[against])
         seeds = str(_seeds(runs))
         rows.append([study.arms[arm].title, seeds, *_scores(study, runs), gain, *costs])
     if ceiling := _ceiling(study):
@@ -108,7 +114,7 @@ def gains(study: Study) -> Rows:
     arms, ceiling = _arms(study), _ceiling(study)
     ours, groups = arms.pop("ensemble"), [*([name] for name in study.sets), study.sets]
 
-    rows = [["The default's lead over", *(name.capitalize() for name in study.sets), "Mean"]]
+    rows = [["The default's lead over", *_titles(study), "Mean"]]
     for arm, runs in arms.items():
         if _seeds(runs) > 1:
             cells = [_gain(study, _on(ours, sets), runs) for sets in groups]
@@ -124,7 +130,7 @@ def gains(study: Study) -> Rows:
 
 def calibration(study: Study) -> Rows:
     """Calibration error on validation and on test, and the likelihood on test."""
-    rows = [["Recipe", *(name.capitalize() for name in study.sets), "Mean NLL"]]
+    rows = [["Recipe", *_titles(study), "Mean NLL"]]
     for arm, runs in _arms(study).items():
         if len(runs) < len(study.sets):
             continue

@@ -1,6 +1,6 @@
 """For the public retrieval sets: the whole backbone trains, with augmentation. Meant for a GPU."""
 
-_base_ = "../retrieval/bier_resnet18.py"
+_base_ = "./bier.py"
 
 model = dict(name="resnet50.a1_in1k", trained_blocks=None)
 baseline = dict(

@@ -1,6 +1,6 @@
 """A-BIER against a single embedding, with binomial deviance on both sides."""
 
-_base_ = "./bier_resnet18.py"
+_base_ = "../_base_/bier.py"
 
 model = dict(base_loss=dict(type="BinomialDevianceLoss"), depths=["layer3.1", "layer4.0"])
 baseline = dict(

@@ -1,6 +1,6 @@
-"""The default recipe beside its ingredients, each alone: `compare` shows which earns the gain."""
+"""One run of boosted members beside its ingredients: `compare` shows which earns a gain."""
 
-_base_ = "./bier_resnet18.py"
+_base_ = "../_base_/bier.py"
 
 # A rival overrides the baseline, so it has the baseline's learning rates unless it names others.
 rivals = dict(

@@ -1,50 +1,33 @@
-"""Three boosted members on a pretrained ResNet-18, for a folder per class. Minutes on a CPU."""
+"""Boosted members at three depths of a shortened ResNet-18, trained three times and averaged."""
 
-_base_ = "../_base_/runtime.py"
-job = "retrieval"
+_base_ = "../_base_/bier.py"
 
-model = dict(
-    type="TimmEmbedder",
-    name="resnet18.a1_in1k",
-    model_kwargs=dict(),
-    trained_blocks=2,
-    embedding_size=512,
-    members=3,
-    base_loss=dict(type="MultiSimilarityLoss"),
-    loss=dict(),  # the keywords of BIERLoss
-)
-# One embedding of the last layer, at its own best learning rate.
-baseline = dict(
-    model=dict(members=1, sizes="_delete_", depths="_delete_", loss=None),
-    optim_wrapper=dict(
-        optimizer=dict(lr=1e-4), paramwise_cfg=dict(custom_keys=dict(embedder=dict(lr_mult=3)))
+model = dict(trained_blocks=3, base_loss=dict(_delete_=True))
+# Short runs of the single embedding pick these for both arms. One that `model` sets is not tried.
+choose = dict(
+    length=0.5,
+    metric="map@r",  # which varies less between runs than Recall@1
+    model=dict(
+        dropped_blocks=[0, 1, 2, 3],
+        pooling=["auto", "stock"],
+        initialisation=["whiten", "orthogonal"],
+        base_loss=[
+            dict(type="MultiSimilarityLoss"),
+            dict(type="BinomialDevianceLoss"),
+            dict(type="SupConLoss"),
+        ],
     ),
 )
-tune = dict(
-    optim_wrapper=dict(
-        optimizer=dict(lr=4), paramwise_cfg=dict(custom_keys=dict(embedder=dict(lr_mult=4)))
-    )
-)
-
-train_dataloader = dict(
-    batch_size=60,
-    sampler=dict(type="ClassBalancedSampler", per_class=5, images=3000),
-    collate_fn=dict(type="default_collate"),
-    dataset=dict(type="RetrievalImages", data_root=None, split="trainval", size=224, cache=True),
-)
-test_dataloader = dict(
-    batch_size=16,
-    sampler=dict(type="DefaultSampler", shuffle=False),
-    collate_fn=dict(type="default_collate"),
-    dataset=dict(type="RetrievalImages", data_root=None, split="test", size=224),
-)
-test_evaluator = dict(type="RetrievalMetric")
-
-train_cfg = dict(type="EpochBasedTrainLoop", max_epochs=4)
+ema = dict(span=0.5)
+merge = dict(members=3, length=0.5, variations=[dict(ema=None)])
 optim_wrapper = dict(
-    type="OptimWrapper",
-    optimizer=dict(type="Adam", lr=2e-4, fused=True),
-    paramwise_cfg=dict(
-        custom_keys={"embedder": dict(lr_mult=1.5), "proxies": dict(lr_mult=100)},
-    ),
+    optimizer=dict(lr=3e-4), paramwise_cfg=dict(custom_keys=dict(embedder=dict(lr_mult=1.0)))
+)
+
+baseline = dict(
+    _delete_=True, model=dict(members=1, sizes="_delete_", depths="_delete_", loss=None)
+)
+rivals = dict(
+    longer=dict(merge=dict(members=1, length=2.0)),  # as long as all the members take
+    untrained=dict(train_cfg=dict(max_epochs=0), ema=None),
 )

@@ -1,6 +1,6 @@
 """Trains on scikit-learn's handwritten digits 0-4, and searches 5-9. Needs no data."""
 
-_base_ = "./bier_resnet18.py"
+_base_ = "../_base_/bier.py"
 demo_data = True
 
 model = dict(name="test_resnet", pretrained=False, trained_blocks=None, embedding_size=96)

@@ -10,12 +10,13 @@ from mmengine import Config
 
 from ensemble_plugins.api.jobs import job_named
 from ensemble_plugins.engine.checkpoint import Checkpoint
+from ensemble_plugins.engine.choice import settled
 from ensemble_plugins.engine.config import load_config, set_class_folders
 from ensemble_plugins.engine.job import Job
 from ensemble_plugins.engine.machine import choose_device, join_ranks
 from ensemble_plugins.engine.process import left_as_it_was
 from ensemble_plugins.engine.run import attach_data
-from ensemble_plugins.engine.start import plan_start
+from ensemble_plugins.engine.start import plan_start, stored_config
 from ensemble_plugins.engine.validation import plan_validation
 from ensemble_plugins.io.atomic import naming_full_disk
 from ensemble_plugins.io.shipped import find_config
@@ -57,10 +58,20 @@ def plan_training(job: Job, config: Config) -> None:
     """Apply the keys ``validate`` and ``load_from``."""
     plan_validation(config, job.METRIC)
     plan_start(config)
+    source = config.get("choose") and config.get("load_from")
+    if source and (stored := stored_config(source)).get("job") == config.job:
+        _follow_choice(config, stored)
+
+
+def _follow_choice(config: Config, stored: Mapping[str, Any]) -> None:
+    """Take what is left to ``choose`` from a trained model, whose weights depend on it."""
+    config.model = settled(config, stored.get("model") or {}).model
+    config.pop("choose", None)
 
 
 def follow_training(config: Config, trained: Checkpoint) -> None:
     """Read the data as the training did, unless the config says otherwise."""
+    _follow_choice(config, trained.config)
     stored = (trained.config.get("train_dataloader") or {}).get("dataset", {})
     tested = config.test_dataloader.dataset
     for key in ("class_folders", "test_share"):

@@ -1,18 +1,19 @@
 """Training a config beside its baseline and rivals, over several seeds."""
 
 import statistics
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mmengine import Config
-from mmengine.dist import barrier, is_main_process
+from mmengine.dist import is_main_process
 
 from ensemble_plugins.core.checks import MAX_MEMBERS, check_count
-from ensemble_plugins.engine import workdir
+from ensemble_plugins.engine import choice, workdir
 from ensemble_plugins.engine.compare_runs import Runs
 from ensemble_plugins.engine.config import (
-    DELETE,
+    baseline_of,
     overridden,
     use_validation_split,
     validates_on_test_data,
@@ -23,7 +24,6 @@ from ensemble_plugins.engine.job import Job, lower_is_better
 from ensemble_plugins.engine.merge_plan import Plan
 from ensemble_plugins.engine.merging import member_folder
 from ensemble_plugins.engine.report import write_report
-from ensemble_plugins.engine.runner import FINAL
 from ensemble_plugins.engine.tune import MAX_TRIALS, search, search_ranges
 from ensemble_plugins.engine.verdict import paired_gain, share_kept, verdict
 from ensemble_plugins.io.atomic import write_json
@@ -55,9 +55,10 @@ def arms_of(config: Config) -> dict[str, Config]:
             "the config has no `baseline`: add the overrides that make the stock model"
         )
     rivals = config.get("rivals") or {}
-    if clashes := [n for n in rivals if n in ("baseline", "ensemble") or not n.isidentifier()]:
+    taken = ["baseline", "ensemble", *[choice.FOLDER] * bool(config.get("choose"))]
+    if clashes := [name for name in rivals if name in taken or not name.isidentifier()]:
         raise ValueError(f"a rival cannot be called {clashes[0]!r}: rename it")
-    baseline = overridden(overridden(config, {"merge": DELETE}), config.get("baseline") or {})
+    baseline = baseline_of(config)
     arms = {"ensemble": overridden(config, {}), "baseline": baseline}
     return arms | {name: overridden(baseline, changes) for name, changes in rivals.items()}
 
@@ -70,6 +71,7 @@ class _Comparison:
         self.runs, self.seeds, self.split, self.tune = runs, seeds, split, tune
         self.arms, self.metric = arms_of(config), config.get("metric", runs.job.METRIC)
         self.tuning: dict[str, dict[str, Any]] = {}
+        self.choice: dict[str, Any] = {}
         self.singles = config.get("ceiling")
         if self.singles is not None:
             check_count("ceiling", self.singles, MAX_MEMBERS)
@@ -100,21 +102,36 @@ class _Comparison:
     def final_config(self, name: str, seed: int) -> Config:
         return self.config(name, seed, self.split, self.tuning.get(name, {}).get("settings", {}))
 
+    def trial(self, name: str, folder: str, config: Config) -> dict[str, Any]:
+        metrics = self.runs.metrics(name, folder, config)
+        workdir.drop_weights(self.runs.work_dir / name / folder)
+        return metrics
+
     def try_out(self, name: str, number: int, settings: dict[str, float]) -> float:
-        folder = f"trial{number}"
-        metrics = self.runs.metrics(name, folder, self.config(name, 0, "val", settings))
-        barrier()
-        if is_main_process():  # only the score is needed again
-            for path in (self.runs.work_dir / name / folder).rglob(FINAL):
-                path.unlink()
-        return headline(metrics, self.metric)
+        config = self.config(name, 0, "val", settings)
+        return headline(self.trial(name, f"trial{number}", config), self.metric)
+
+    def settle(self) -> None:
+        """Give every arm the settings that the baseline's trials choose."""
+        config, run = self.arms["ensemble"], partial(self.trial, choice.FOLDER)
+        self.choice = choice.choose(self.runs.job, config, run) if config.get("choose") else {}
+        if self.choice.get("trials") and self.split == "val":
+            warnings.warn(
+                "`choose` read the images that score, which flatters every arm", stacklevel=1
+            )
+        chosen = self.choice.get("settings", {})
+        self.arms = {name: choice.settled(arm, chosen) for name, arm in self.arms.items()}
 
     def train(self) -> dict[str, dict[str, Any]]:
         """Make every run, and return each arm's summary."""
         finals = [(name, seed) for seed in range(self.seeds) for name in self.arms]
         extras = [("baseline", seed) for seed in range(self.seeds, self.singles or 0)]
         trials = [(name, f"trial{n}") for name in self.arms for n in range(self.tune or 0)]
+        trials += [
+            (choice.FOLDER, f"trial{n}") for n in range(choice.count_trials(self.arms["ensemble"]))
+        ]
         self.runs.announce(trials + [(name, self.folder(seed)) for name, seed in finals + extras])
+        self.settle()
         for name, ranges in self.ranges.items():
             options = {"lower_is_better": lower_is_better(self.metric)}
             self.tuning[name] = search(
@@ -186,6 +203,7 @@ def compare_runs(
         },
         "ceiling": work.ceiling(summaries),
         "tuning": work.tuning,
+        "choice": work.choice,
         "gain": gains["baseline"],
         "best_rival": best,
         "verdict": verdict(gains[best], metric, best),

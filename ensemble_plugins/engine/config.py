@@ -19,7 +19,8 @@ _OPTIONAL_KEYS = {
     *("amp", "auto_scale_lr", "baseline", "checkpoint_seconds", "compile", "custom_hooks"),
     *("custom_imports", "data_root", "find_unused_parameters", "load_from", "metric"),
     *("model_wrapper_cfg", "param_scheduler", "randomness", "rivals", "sync_bn", "tune"),
-    *("all_data", "calibrate", "ceiling", "ema", "env_cfg", "merge", "validate", "visualizer"),
+    *("all_data", "calibrate", "ceiling", "choose", "ema", "env_cfg", "merge", "validate"),
+    "visualizer",
 }
 # Dictionaries without a `type` that still go to a function which refuses unknown keywords.
 _KEYWORD_DICTS = {
@@ -32,7 +33,7 @@ _KEYWORD_DICTS = {
     "optim_wrapper",
 }
 _KEYWORD_DICTS |= {"train_dataloader", "test_dataloader", "val_dataloader", "train_cfg"}
-_KEYWORD_DICTS |= {"augment", "dist_cfg", "distil", "ema", "env_cfg", "merge", "validate"}
+_KEYWORD_DICTS |= {"augment", "choose", "dist_cfg", "distil", "ema", "env_cfg", "merge", "validate"}
 
 
 def load_config(name: str, options: Sequence[str] | Mapping[str, Any] = ()) -> Config:
@@ -129,6 +130,11 @@ def overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
     config = copy.deepcopy(config)
     merge(config, overrides)
     return config
+
+
+def baseline_of(config: Config) -> Config:
+    """Return the config of the single stock model."""
+    return overridden(overridden(config, {"merge": DELETE}), config.get("baseline") or {})
 
 
 def nested_dicts(node: Any) -> Iterator[dict[str, Any]]:

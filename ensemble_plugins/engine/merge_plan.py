@@ -14,7 +14,7 @@ METHODS = ("average", "greedy", "distil", "auto")
 MAX_ROUNDS = 100
 
 
-def _shortened(config: Config, share: float) -> Config:
+def shortened(config: Config, share: float) -> Config:
     """Return the config with ``share`` of its epochs or steps, and its schedule scaled to fit."""
     config = overridden(config, {})
     by_epoch = "max_epochs" in config.train_cfg
@@ -93,11 +93,11 @@ class Plan:
         return {k: v for k, v in (self.distil or {}).items() if k not in ("length", "overrides")}
 
     def start_config(self, config: Config) -> Config:
-        return _unmeasured(_shortened(config, self.start))
+        return _unmeasured(shortened(config, self.start))
 
     def member_config(self, config: Config, round: int, member: int) -> Config:
         varied = overridden(config, self.variations[member % len(self.variations)])
-        varied = _reseeded(_shortened(varied, self.length), 1 + round, member)
+        varied = _reseeded(shortened(varied, self.length), 1 + round, member)
         if self.bagging:
             if "size" not in varied.train_dataloader.dataset:
                 raise ValueError("merge.bagging needs a classifier or an embedding: remove it")
@@ -109,7 +109,7 @@ class Plan:
         changed = overridden(config, settings.get("overrides") or {})
         if not changed.get("val_cfg"):  # the Runner takes all three or none
             changed.val_dataloader = changed.val_evaluator = None
-        return _reseeded(_shortened(changed, settings.get("length", 1)), 1 + self.rounds, 0)
+        return _reseeded(shortened(changed, settings.get("length", 1)), 1 + self.rounds, 0)
 
 
 def _unmeasured(config: Config) -> Config:

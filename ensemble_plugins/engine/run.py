@@ -8,7 +8,7 @@ from typing import Any
 from mmengine import Config
 from mmengine.dist import barrier, is_main_process
 
-from ensemble_plugins.engine import calibration, fingerprint, workdir
+from ensemble_plugins.engine import calibration, choice, fingerprint, workdir
 from ensemble_plugins.engine.checkpoint import Checkpoint
 from ensemble_plugins.engine.config import (
     overridden,
@@ -109,6 +109,23 @@ def _merged(job: Job, config: Config, plan: Plan, work_dir: Path, device: str, t
     save(described(merged, single, merged.state_dict), work_dir / FINAL)
 
 
+def _chosen(job: Job, config: Config, work_dir: Path, device: str, *, resume: bool) -> Config:
+    """Return the config with what it leaves to ``choose`` settled."""
+
+    def trial(name: str, config: Config) -> dict[str, Any]:
+        folder, title = work_dir / choice.FOLDER / name, f"{choice.FOLDER}/{name}"
+        metrics = train(
+            job, config, folder, device=device, title=title, resume=resume, overwrite=not resume
+        )
+        workdir.drop_weights(folder)
+        return metrics
+
+    record = choice.choose(job, config, trial)
+    if is_main_process():
+        write_json(work_dir / choice.FOLDER / workdir.CHOICE, {"format_version": 1, **record})
+    return choice.settled(config, record["settings"])
+
+
 def train(
     job: Job,
     config: Config,
@@ -125,7 +142,14 @@ def train(
     With ``resume``, whatever the run in ``work_dir`` already did is not done again.
     """
     join_ranks(device)
-    config, digest = _prepared(job, overridden(config, {"amp": True} if amp else {}))
+    config = overridden(config, {"amp": True} if amp else {})
+    if choice.open_choices(config):
+        _prepared(job, config)  # what would stop the run stops it before its trials
+        with workdir.locked(work_dir):
+            if workdir.has_results(work_dir) and not (resume or overwrite):
+                _check_resumable(work_dir, {}, resume=False)
+            config = _chosen(job, config, work_dir, device, resume=resume and not overwrite)
+    config, digest = _prepared(job, choice.settled(config, {}))
     settings, plan = fingerprint.settings_of(config, device, digest), Plan.of(config)
     merger, title = merger_of(job), title or work_dir.name
     with workdir.locked(work_dir):

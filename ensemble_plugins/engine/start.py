@@ -46,13 +46,18 @@ def read_start(source: str) -> dict[str, Tensor]:
     return weights
 
 
+def stored_config(source: str) -> dict[str, Any]:
+    """Return the config that ``source`` was trained with, which is empty for bare weights."""
+    return _read(source).config
+
+
 def plan_start(config: Config) -> None:
     """Have a model that is built around a timm network take ``load_from`` as pretrained weights.
 
     A checkpoint of the same job stays an ordinary ``load_from``, since it has the whole model.
     """
     source, model = config.get("load_from"), config.model
-    if source and "name" in model and _read(source).config.get("job") != config.job:
+    if source and "name" in model and stored_config(source).get("job") != config.job:
         model.pretrained = True
         model.model_kwargs = {**(model.get("model_kwargs") or {}), KEYWORD: source}
 

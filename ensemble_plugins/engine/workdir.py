@@ -18,7 +18,7 @@ PICTURES = "pictures"
 """A folder of PNG files that a hook drew, which a comparison's report shows."""
 STAGES = "stages"
 """Holds a folder for each run of a merge."""
-CEILING = "ceiling.json"
+CEILING, CHOICE = "ceiling.json", "choice.json"
 
 
 def read_json(path: Path) -> Any:
@@ -91,6 +91,14 @@ def clear(work_dir: Path, keep: Path | None = None) -> None:
         if not (keep and folder.name == keep.name) and (folder / f"{folder.name}.log").exists():
             shutil.rmtree(folder)
     clear_stages(work_dir)
+
+
+def drop_weights(work_dir: Path) -> None:
+    """Remove the models of a finished trial, of which only the score is needed again."""
+    barrier()
+    if is_main_process():
+        for path in work_dir.rglob(FINAL):
+            path.unlink()
 
 
 def clear_stages(work_dir: Path) -> None:

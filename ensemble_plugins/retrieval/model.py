@@ -25,7 +25,7 @@ from ensemble_plugins.retrieval.losses.bier import BIERLoss
 from ensemble_plugins.retrieval.network.embedder import BIEREmbedder
 from ensemble_plugins.retrieval.network.initialisation import diversify, whiten
 from ensemble_plugins.retrieval.network.prefix import FrozenPrefix
-from ensemble_plugins.retrieval.network.trunk import MultiDepthTrunk, block_names
+from ensemble_plugins.retrieval.network.trunk import MultiDepthTrunk, block_names, shorten
 from ensemble_plugins.retrieval.teachers import Teachers
 
 INITIALISATIONS = {"whiten": whiten, "diversify": diversify, "orthogonal": None}
@@ -42,7 +42,7 @@ def build_base_loss(settings: dict[str, Any], num_classes: int, embedding_size: 
         if isinstance(loss, type) and issubclass(loss, losses.BaseMetricLossFunction)
     }
     keywords = dict(settings)
-    name = keywords.pop("type", None)
+    name = keywords.pop("type", "MultiSimilarityLoss")
     check_choice("base_loss.type", name, sorted(n for n in known if not n.startswith("_")))
     if issubclass(known[name], losses.WeightRegularizerMixin):  # it has proxies or a classifier
         keywords |= {"num_classes": num_classes, "embedding_size": embedding_size}
@@ -58,11 +58,12 @@ class TimmEmbedder(BaseModel):
         name: str,
         num_classes: int,
         image_size: int,
-        base_loss: dict[str, Any],
+        base_loss: dict[str, Any] | None = None,
         *,
         pretrained: bool = True,
         model_kwargs: dict[str, Any] | None = None,
         pooling: str = "auto",
+        dropped_blocks: int = 0,
         trained_blocks: int | None = None,
         embedding_size: int | None = None,
         members: int | None = None,
@@ -77,6 +78,7 @@ class TimmEmbedder(BaseModel):
         backbone = create_network(
             name, pretrained, image_size=image_size, num_classes=0, **(model_kwargs or {})
         )
+        shorten(backbone, dropped_blocks, image_size)
         stated = {**backbone.pretrained_cfg, **(preprocessing or {})}
         super().__init__(Normalise(stated))
         self.preprocessing = {key: list(stated[key]) for key in ("mean", "std")}
@@ -95,7 +97,7 @@ class TimmEmbedder(BaseModel):
         self._replayed: LabelledImages | None = None
         self._first_rows = [weight[0].tolist() for weight in embedder.weights]
 
-        self.criterion = build_base_loss(base_loss, num_classes, sum(embedder.sizes))
+        self.criterion = build_base_loss(base_loss or {}, num_classes, sum(embedder.sizes))
         if loss is not None:
             self.criterion = BIERLoss(embedder, self.criterion, **loss)
 

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 
 from ensemble_plugins.retrieval import BIEREmbedder, BIERLoss, MultiDepthTrunk
 from ensemble_plugins.retrieval.network.prefix import FrozenPrefix
+from ensemble_plugins.retrieval.network.trunk import shorten
 
 BACKBONES = {
     "resnet18": ["layer4.0", "layer4.0"],
@@ -60,3 +61,22 @@ def test_each_member_reads_its_own_depth():
     embedder, features = BIEREmbedder((3, 5), (4, 6)), torch.randn(2, 8, requires_grad=True)
     embedder(features)[:, :4].sum().backward()
     assert features.grad.any(0).tolist() == [True] * 3 + [False] * 5
+
+
+def test_a_shortened_resnet_is_the_one_built_with_fewer_blocks():
+    backbone = timm.create_model("resnet18", num_classes=0).eval()
+    built = timm.create_model("resnet18", num_classes=0, layers=(2, 2, 2, 1)).eval()
+    shorten(backbone, 1, 32)
+    built.load_state_dict(backbone.state_dict())
+    images = torch.randn(2, 3, 32, 32)
+    torch.testing.assert_close(backbone(images), built(images))
+    assert MultiDepthTrunk(backbone, image_size=32).layers == ["layer3.0", "layer3.1"]
+
+
+@pytest.mark.parametrize(
+    ("name", "blocks", "cause"),
+    [("test_resnet", 4, "below the backbone's 4"), ("test_efficientnet", 1, "does not run")],
+)
+def test_blocks_that_cannot_be_dropped_are_refused(name, blocks, cause):
+    with pytest.raises(ValueError, match=cause):
+        shorten(timm.create_model(name, num_classes=0), blocks, 32)

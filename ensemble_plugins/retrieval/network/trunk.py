@@ -1,7 +1,7 @@
 """Features from several depths of one timm backbone, so that each member can read its own."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -33,6 +33,48 @@ def block_names(backbone: nn.Module) -> list[str]:
     return [name for name in numbered if not any(n.startswith(f"{name}.") for n in numbered)]
 
 
+def shorten(backbone: Any, blocks: int, image_size: int | None = None) -> None:
+    """Take the last ``blocks`` blocks out of a timm model, in place.
+
+    They are the most particular to the classes of its pretraining, and often embed others worse.
+    """
+    names = block_names(backbone)
+    if blocks == 0:
+        return
+    if type(blocks) is not int or not 0 < blocks < len(names):
+        raise ValueError(
+            f"dropped_blocks must be below the backbone's {len(names)} blocks, got {blocks!r}"
+        )
+    for name in names[-blocks:]:
+        backbone.set_submodule(name, nn.Identity())
+    try:
+        with _evaluating(backbone):
+            backbone(_noise_for(backbone, image_size))
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"the backbone does not run without {', '.join(names[-blocks:])}: drop fewer blocks"
+        ) from error
+
+
+def _noise_for(backbone: Any, image_size: int | None) -> Tensor:
+    channels, *size = backbone.pretrained_cfg["input_size"]
+    shape = 1, channels, *([image_size] * 2 if image_size else size)
+    images = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    return images.to(next(backbone.parameters()))
+
+
+@contextmanager
+def _evaluating(backbone: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in backbone.modules()}
+    try:
+        with torch.no_grad():
+            backbone.eval()
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
 class MultiDepthTrunk(nn.Module):
     """Pools the outputs of a backbone's last blocks, and returns them side by side.
 
@@ -60,13 +102,8 @@ class MultiDepthTrunk(nn.Module):
         if not hasattr(backbone, "forward_head") or backbone.num_classes:
             raise ValueError("the backbone must be a timm model, created with num_classes=0")
         self.backbone, self.layers = backbone, _layer_names(backbone, depths)
-        channels, *size = backbone.pretrained_cfg["input_size"]
-        shape = 1, channels, *([image_size] * 2 if image_size else size)
-        images = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-        modes = {module: module.training for module in backbone.modules()}
-        with torch.no_grad():
-            backbone.eval()
-            maps = self._maps(images.to(next(backbone.parameters())))
+        with _evaluating(backbone):
+            maps = self._maps(_noise_for(backbone, image_size))
             if not isinstance(depths, Sequence):
                 early = self._before_last_stage(maps)
                 self.layers[:early] = self.layers[early : early + 1] * early
@@ -75,8 +112,6 @@ class MultiDepthTrunk(nn.Module):
             # A head with layers of its own stays: they are pretrained, and must all be trained.
             self.gem[-1] &= backbone.head_hidden_size == backbone.num_features
             self.widths = tuple(part.shape[1] for part in self._pooled(maps))
-        for module, mode in modes.items():
-            module.training = mode
 
     def _before_last_stage(self, maps: list[Tensor]) -> int:
         """Return how many maps precede the first one with the output's resolution.
