@@ -12,7 +12,7 @@ from benchmarks.suite.running import recipe_digest, run_study, study_config
 from benchmarks.suite.small_maps import as_products
 from benchmarks.suite.tables import PAGES, scores, with_tables
 from ensemble_plugins.engine.compare import arms_of
-from ensemble_plugins.engine.config import load_config
+from ensemble_plugins.engine.config import data_roots, load_config, set_data_root
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -32,6 +32,12 @@ def test_each_arm_is_the_config_that_it_names(study, request, monkeypatch):
         wanted = load_config(study.arms[name].config or study.config, options)
         assert recipe_digest(arms[name]) == recipe_digest(wanted)
     assert len({*map(recipe_digest, arms.values())}) == len(study.arms)
+
+
+def test_an_arm_reads_the_studys_data(tmp_path):
+    config = study_config(read_manifest()["classification"], ["split_head"])
+    set_data_root(config, tmp_path)
+    assert data_roots(arms_of(config)["split_head"]) == {str(tmp_path)}
 
 
 def test_kept_scores_are_not_run_again_on_a_new_machine(cli, tmp_path, write_classes):

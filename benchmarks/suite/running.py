@@ -62,6 +62,8 @@ class KeptRuns(Runs):
 def _overrides(base: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
     changes: dict[str, Any] = dict.fromkeys(base.keys() - wanted.keys(), DELETE)
     for key, value in wanted.items():
+        if key in base and base[key] == value:  # such as a data_root, which is set later
+            continue
         if isinstance(value, dict) and isinstance(base.get(key), dict):
             value = _overrides(base[key], value)
         changes[key] = value
