@@ -124,18 +124,20 @@ class Branches(nn.ModuleList):
         super()._load_from_state_dict(state, prefix, *args)
 
 
-def _early_layer(model: nn.Module) -> str:
-    """Return the layer a quarter of the way along timm's list of the model's stages."""
+def _layer_name(model: nn.Module, place: str) -> str:
+    """Find "early" or "late" in timm's list of the model's stages, unless a layer has that name."""
     names = dict(model.named_modules())
+    if place in names or place not in ("early", "late"):
+        return place
     stages = [stage["module"] for stage in getattr(model, "feature_info", ())]
-    stages = ["early"] if "early" in names else [name for name in stages if name and name in names]
-    return stages[len(stages) // 4] if stages else "input"
+    stages = [name for name in stages if name and name in names]
+    position = len(stages) // 4 if place == "early" else 3 * (len(stages) - 1) // 4
+    return stages[position] if stages else "input"
 
 
 def _shared_layers(model: nn.Module, branch_after: str) -> list[nn.Module]:
     """Return the outermost layers that have finished for good once ``branch_after`` has."""
-    if branch_after == "early":
-        branch_after = _early_layer(model)
+    branch_after = _layer_name(model, branch_after)
     if branch_after == "input":
         return []
     last_layer = find_layer(model, branch_after)

@@ -159,11 +159,17 @@ def test_bad_settings_are_explained_and_leave_the_model_alone(settings, message)
 
 
 @pytest.mark.parametrize(
-    ("name", "shared", "copied"),
-    [("test_resnet", "layer1.", "layer2."), ("test_vit", "blocks.1.", "blocks.2.")],
+    ("name", "place", "shared", "copied"),
+    [
+        ("test_resnet", "early", "layer1.", "layer2."),
+        ("test_vit", "early", "blocks.1.", "blocks.2."),
+        ("test_resnet", "late", "layer3.", "layer4."),
+        ("test_vit", "late", "blocks.3.", "blocks.4."),
+        ("test_convnext", "late", "stages.2.", "stages.3."),
+    ],
 )
-def test_an_early_branch_needs_no_layers_name(name, shared, copied):
-    tree = wrap(timm.create_model(name, num_classes=3), members=2, branch_after="early")
+def test_a_branch_needs_no_layers_name(name, place, shared, copied):
+    tree = wrap(timm.create_model(name, num_classes=3), members=2, branch_after=place)
     own = "\n".join(tree.ensemble.branches[0].state_dict())
     assert shared not in own
     assert copied in own
