@@ -18,7 +18,7 @@ from ensemble_plugins.engine.config import load_config, overridden
 from ensemble_plugins.engine.merger import described
 from ensemble_plugins.engine.networks import create_network, without_sources
 
-_RECIPE = "classification/ensemble_resnet18"
+_RECIPE = "classification/distilled_resnet18"
 
 
 def _optimiser(args: dict[str, Any]) -> dict[str, Any]:
