@@ -1,4 +1,4 @@
-"""The merged members of ensemble_resnet18, on timm's DINOv2-small at a rate that suits a ViT."""
+"""The recipe of ensemble_resnet18, on timm's DINOv2-small at a rate that suits a ViT."""
 
 _base_ = "./ensemble_resnet18.py"
 

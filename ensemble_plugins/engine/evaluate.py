@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from mmengine import Config, DefaultScope
@@ -73,7 +73,7 @@ class Bench:
             self.evaluator = Evaluator(
                 metrics.get("metrics", metrics) if isinstance(metrics, dict) else metrics
             )
-        self.evaluator.dataset_meta = self.loader.dataset.metainfo
+        self.evaluator.dataset_meta = cast(Any, self.loader.dataset).metainfo
         for metric in self.evaluator.metrics:
             if metric.collect_device == "cpu":  # the ranks share the work folder, if nothing else
                 metric.collect_dir = str(work_dir / "gathering")

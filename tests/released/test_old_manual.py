@@ -96,3 +96,24 @@ def test_every_command_line_parses_and_its_config_takes_its_options(released):
     for args in lines:
         if getattr(args, "config", "CONFIG") != "CONFIG":
             assert load_config(args.config, args.cfg_options).job == Path(args.config).parent.name
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "members=2 shares=[1,2] overlap=0.5 diversity=adversarial supervised_layers=layer3",
+        "window_layer=layer3 bagging=True",
+        "branch_after=layer3 objective=distillation",
+    ],
+)
+def test_the_default_classifier_takes_the_keys_of_its_ensemble(cli, tmp_path, write_classes, keys):
+    options = [f"model.ensemble.{key}" for key in keys.split()]
+    options += ["model.name=test_resnet", "model.pretrained=False", "train_cfg.max_epochs=1"]
+    options += ["train_dataloader.dataset.augment=flip", "train_dataloader.batch_size=8"]
+    for loader in ("train_dataloader", "test_dataloader"):
+        options += [f"{loader}.dataset.size=64", f"{loader}.num_workers=0"]
+    data = write_classes(tmp_path / "data", classes=3, images=15)
+    run = "--data", data, "--work-dir", "run", "--cfg-options", *options
+    assert cli.json("train", "classification/ensemble_resnet18", *run)["merge"]["members"] >= 3
+    cli("export", "run/final.pth", "exported")
+    assert (data / cli.json("predict", "exported", min(data.glob("*/*")))["label"]).is_dir()
