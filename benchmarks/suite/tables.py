@@ -105,8 +105,11 @@ def scores(study: Study) -> Rows:
 
 
 def headline(study: Study) -> Rows:
-    """The arms that have run with several seeds."""
-    return _table(study, {a: runs for a, runs in _arms(study).items() if _seeds(runs) > 1})
+    """The default and the single models that it is judged against."""
+    single = {"baseline", *(name for name, arm in study.arms.items() if arm.rival)}
+    return _table(
+        study, {a: runs for a, runs in _arms(study).items() if a in {"ensemble", *single}}
+    )
 
 
 def gains(study: Study) -> Rows:
