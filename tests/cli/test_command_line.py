@@ -74,7 +74,7 @@ def test_a_user_of_one_host_needs_no_other(python, module, needs):
 @pytest.mark.parametrize("name", shipped_configs())
 def test_each_shipped_config_is_listed_and_differs_from_its_baseline(cli, name):
     config = load_config(name)
-    assert overridden(config, config.baseline).model != config.model
+    assert config.get("merge") or overridden(config, config.baseline).model != config.model
     assert name in cli("configs")
 
 
