@@ -58,6 +58,8 @@ def test_the_stock_options_resume_validate_and_export(cli, python, train):
     arguments = f"{DATA} --model test_resnet --checkpoint {last} --results-file a.json".split()
     python(CHECKOUT / "validate.py", *arguments, "--results-format", "json")
     assert json.loads(Path("a.json").read_text())["model"] == "test_resnet"
+    merged = cli.json("merge", "out/first/last.pth.tar", last, "--data", "data", "--work-dir", "m")
+    assert merged["merge"]["members"] == 2
     cli("export", last, "export")
     exported = timm.create_model("local-dir:export", pretrained=True)
     torch.testing.assert_close(exported.state_dict(), second["state_dict_ema"])

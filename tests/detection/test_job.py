@@ -83,6 +83,9 @@ def test_mmdets_own_trainer_follows_the_grid_loss(cli, python, model):
             Checkpoint.read(f"run{weight}/epoch_1.pth").state_dict["bbox_head.grid.offsets"]
         )
     assert [bool(offset.any()) for offset in offsets] == [False, True]
+    cli("merge", "run0/epoch_1.pth", "run1/epoch_1.pth", "--work-dir", "merged")
+    mean = Checkpoint.read("merged/final.pth").state_dict["bbox_head.grid.offsets"]
+    assert mean.allclose(offsets[1] / 2)
     shutil.copyfile("run1/epoch_1.pth", "renamed.pth")
     tested = python("-m", "ensemble_plugins", "run", "mmdet::test.py", "config.py", "renamed.pth")
     assert "tpr@0.1fppi" in tested.stdout
