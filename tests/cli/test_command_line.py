@@ -1,6 +1,6 @@
 import pytest
 
-from ensemble_plugins.engine.config import load_config, overridden
+from ensemble_plugins.engine.config import baseline_of, load_config
 from ensemble_plugins.io.shipped import shipped_configs
 
 HOSTS = {"timm", "pytorch_metric_learning", "faiss", "mmengine", "mmcv", "mmdet"}
@@ -74,7 +74,8 @@ def test_a_user_of_one_host_needs_no_other(python, module, needs):
 @pytest.mark.parametrize("name", shipped_configs())
 def test_each_shipped_config_is_listed_and_differs_from_its_baseline(cli, name):
     config = load_config(name)
-    assert config.get("merge") or overridden(config, config.baseline).model != config.model
+    key = "merge" if name == "classification/ensemble_dinov2_small" else "model"  # a plain head
+    assert baseline_of(config).get(key) != config[key]
     assert name in cli("configs")
 
 
