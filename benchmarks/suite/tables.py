@@ -106,10 +106,8 @@ def scores(study: Study) -> Rows:
 
 def headline(study: Study) -> Rows:
     """The default and the single models that it is judged against."""
-    single = {"baseline", *(name for name, arm in study.arms.items() if arm.rival)}
-    return _table(
-        study, {a: runs for a, runs in _arms(study).items() if a in {"ensemble", *single}}
-    )
+    shown = {"ensemble", "baseline", *(name for name, arm in study.arms.items() if arm.rival)}
+    return _table(study, {arm: runs for arm, runs in _arms(study).items() if arm in shown})
 
 
 def gains(study: Study) -> Rows:
