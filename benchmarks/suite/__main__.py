@@ -23,6 +23,7 @@ def main() -> None:
     add("study", help="a name in the manifest")
     add("--data", nargs="+", required=True, metavar="NAME=DIR", help="the sets to run on")
     add("--arms", nargs="+", default=[], help="default: all")
+    add("--widerface", metavar="DIR", help="WIDER FACE, for the studies of faces")
     add("--manifest", type=Path, default=MANIFEST)
     add("--results", type=Path, default=RESULTS)
     add("--work-dir", type=Path, default=Path("work_dirs/suite"))
@@ -38,6 +39,10 @@ def main() -> None:
     study, sets = studies[args.study], dict(item.partition("=")[::2] for item in args.data)
     if not set(sets) <= set(study.sets) or not set(args.arms) <= set(study.arms):
         parser.error(f"{study.name} has the sets {study.sets} and the arms {list(study.arms)}")
+    if study.widerface:
+        if not args.widerface:
+            parser.error(f"{study.name} also tests on WIDER FACE: pass --widerface DIR")
+        study.options.append(f"test_cfg.widerface={args.widerface}")
     with ExitStack() as stack:
         if device == "cpu":
             keep_freed_memory()

@@ -37,6 +37,10 @@ class Study:
     seeds: int = 3
     split: str = "test"
     ceiling: int | None = None
+    measures: dict[str, str] = field(default_factory=dict)
+    """The title and the metric of each column, where one set has several scores."""
+    widerface: bool = False
+    """Whether the test adds WIDER FACE's heavily occluded faces."""
     results: Path = RESULTS
 
     def path(self, data_set: str, arm: str, folder: str) -> Path:

@@ -24,6 +24,7 @@ def recipe_digest(config: Config) -> str:
     settings = {k: v for k, v in config.to_dict().items() if k not in _NOT_THE_RECIPE}
     for node in nested_dicts(settings):
         node.pop("data_root", None)
+        node.pop("widerface", None)
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 _LARGEST_SIDE = 4
+_FEWEST_PLACES = 256  # of a whole batch: a detector's maps are larger, but few
 
 
 class _Product(torch.autograd.Function):
@@ -49,7 +50,8 @@ def as_products() -> Iterator[None]:
 
     def forward(layer: nn.Conv2d, maps: Tensor) -> Tensor:
         form = layer.kernel_size, layer.padding, layer.dilation, layer.groups, layer.bias is None
-        small = maps.is_cpu and max(maps.shape[2:]) // layer.stride[0] <= _LARGEST_SIDE
+        side = max(maps.shape[2:]) // layer.stride[0]
+        small = maps.is_cpu and (side <= _LARGEST_SIDE or len(maps) * side**2 <= _FEWEST_PLACES)
         if small and form == ((3, 3), (1, 1), (1, 1), 1, True) and len(set(layer.stride)) == 1:
             if torch.is_autocast_enabled("cpu"):
                 maps = maps.to(torch.get_autocast_dtype("cpu"))

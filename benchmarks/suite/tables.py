@@ -56,10 +56,10 @@ def _by_seed(runs: Runs, key: str) -> list[float]:
     return [fmean(run[key] for run in seed) for seed in zip(*runs.values(), strict=True)]
 
 
-def _gain(study: Study, ours: Runs, theirs: Runs) -> str:
-    scores = [_by_seed(runs, study.metric) for runs in (ours, _on(theirs, ours))]
+def _gain(metric: str, ours: Runs, theirs: Runs) -> str:
+    scores = [_by_seed(runs, metric) for runs in (ours, _on(theirs, ours))]
     seeds = min(map(len, scores))
-    gain = paired_gain(scores[0][:seeds], scores[1][:seeds], study.metric)
+    gain = paired_gain(scores[0][:seeds], scores[1][:seeds], metric)
     ends = " to ".join(f"{100 * end:+.1f}" for end in gain["interval"] or ())
     return f"{100 * gain['mean']:+.1f}" + (f" ({ends})" if ends else "")
 
@@ -87,7 +87,7 @@ def _table(study: Study, arms: dict[str, Runs]) -> Rows:
         ]
         against = study.arms[arm].against
         is_single = any(other.against == arm for other in study.arms.values())
-        gain = "" if is_single or against not in arms else _gain(study, runs, arms[against])
+        gain = "" if is_single or against not in arms else _gain(study.metric, runs, arms[against])
         seeds = str(_seeds(runs))
         rows.append([study.arms[arm].title, seeds, *_scores(study, runs), gain, *costs])
     if ceiling := _ceiling(study):
@@ -118,7 +118,7 @@ def gains(study: Study) -> Rows:
     rows = [["The default's lead over", *_titles(study), "Mean"]]
     for arm, runs in arms.items():
         if _seeds(runs) > 1:
-            cells = [_gain(study, _on(ours, sets), runs) for sets in groups]
+            cells = [_gain(study.metric, _on(ours, sets), runs) for sets in groups]
             rows.append([study.arms[arm].title, *cells])
     if ceiling:
         trios = [[_on(runs, sets) for runs in (ours, arms["baseline"], ceiling)] for sets in groups]
@@ -126,6 +126,26 @@ def gains(study: Study) -> Rows:
         shares = [share_kept(a, b, c, study.metric) for a, b, c in means]
         cells = ["no gain" if share is None else f"{share:.0%}" for share in shares]
         rows.append(["share of the ceiling's gain that it keeps", *cells])
+    return rows
+
+
+def measures(study: Study) -> Rows:
+    """Each arm's scores by several measures, and the default's lead over the repeated ones."""
+    arms, keys = _arms(study), study.measures.values()
+
+    def cells(runs: Runs) -> list[str]:
+        first = next(iter(runs.values()))[0]  # a ceiling has the plain test's scores alone
+        return [f"{100 * fmean(_by_seed(runs, key)):.1f}" if key in first else "" for key in keys]
+
+    header, *body = _table(study, arms)
+    rows = [[*header[:2], *study.measures, *header[-2:]]]
+    for row, runs in zip(body, [*arms.values(), _ceiling(study)], strict=False):
+        rows.append([*row[:2], *cells(runs), *row[-2:]])
+    ours = arms.pop("ensemble")
+    for arm, runs in arms.items():
+        if (seeds := min(_seeds(ours), _seeds(runs))) > 1:
+            leads = [_gain(key, ours, runs) for key in keys]
+            rows.append([f"*lead over {study.arms[arm].title}*", str(seeds), *leads, "", ""])
     return rows
 
 
@@ -145,7 +165,7 @@ def calibration(study: Study) -> Rows:
 
 
 _KINDS: dict[str, Callable[[Study], Rows]] = {
-    kind.__name__: kind for kind in (scores, headline, gains, calibration)
+    kind.__name__: kind for kind in (scores, headline, gains, measures, calibration)
 }
 
 

@@ -10,6 +10,7 @@ model = dict(
         model_name="resnet18.a1_in1k",
         pretrained=True,
         strides=(8, 16, 32),  # as the anchors have them
+        frozen_stride=4,
     ),
     neck=dict(in_channels=None),  # read from the backbone
     bbox_head=dict(

@@ -43,17 +43,22 @@ def pool_blocks(cells: Tensor, bias: Tensor, offsets: Tensor, block_size: int) -
     return sums + bias[:, None] / sums.shape[1] + offsets - offsets.mean(1, keepdim=True)
 
 
-def margin_loss(scores: Tensor, signs: Tensor, kind: str = "hinge") -> Tensor:
+def margin_loss(
+    scores: Tensor, signs: Tensor, kind: str = "hinge", visible: Tensor | None = None
+) -> Tensor:
     """Return each sample's loss, summed over its blocks, shape ``(samples,)``.
 
     ``scores`` is ``(samples, blocks)`` and ``signs`` is ``(samples,)``, +1 for an object and -1
     for background. A block is judged as if all N scored as it does, which for the hinge is the
-    published margin of 1 / N. A whole template is the case of one block.
+    published margin of 1 / N. A whole template is the case of one block. Blocks that are not
+    ``visible``, a mask like ``scores``, are excused, and N counts the others alone.
 
     >>> import torch
     >>> margin_loss(torch.tensor([[1.5, 0.25]]), torch.tensor([1.0]))
     tensor([0.2500])
     """
     check_choice("margin loss", kind, MARGIN_LOSSES)
-    margins = signs[:, None] * scores * scores.shape[1]
-    return (F.relu(1 - margins) if kind == "hinge" else F.softplus(-margins)).mean(1)
+    count = scores.shape[1] if visible is None else visible.sum(1, keepdim=True).clamp(min=1)
+    margins = signs[:, None] * scores * count
+    losses = F.relu(1 - margins) if kind == "hinge" else F.softplus(-margins)
+    return losses.mean(1) if visible is None else (losses * visible / count).sum(1)

@@ -9,7 +9,7 @@ from ensemble_plugins.detection import former_paths
 from ensemble_plugins.detection.acf import ACFDetector
 from ensemble_plugins.detection.backbone import TimmBackbone
 from ensemble_plugins.detection.data import aflw  # noqa: F401
-from ensemble_plugins.detection.data.erasing import RandomObjectErasing
+from ensemble_plugins.detection.data.erasing import BatchOccluders, RandomObjectErasing
 from ensemble_plugins.detection.data.fddb import FDDBDataset
 from ensemble_plugins.detection.data.folder import CocoFolderDataset
 from ensemble_plugins.detection.data.widerface import WIDERFaceTextDataset
@@ -22,6 +22,7 @@ from ensemble_plugins.detection.evaluation.occlusion import OcclusionTestLoop
 from ensemble_plugins.detection.export import stock  # noqa: F401
 from ensemble_plugins.detection.heads import (
     GridATSSHead,
+    GridDetector,
     GridFCOSHead,
     GridRetinaHead,
     GridRTMDetHead,
@@ -32,11 +33,13 @@ former_paths.install()
 
 __all__ = [
     "ACFDetector",
+    "BatchOccluders",
     "CocoFolderDataset",
     "CocoFolderMetric",
     "FDDBDataset",
     "FDDBMetric",
     "GridATSSHead",
+    "GridDetector",
     "GridFCOSHead",
     "GridRTMDetHead",
     "GridRetinaHead",

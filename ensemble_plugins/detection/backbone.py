@@ -27,6 +27,8 @@ class TimmBackbone(BaseModule):
             a ViT's, is resampled.
         norm_eval: keep batch norm's statistics fixed, as mmdet's backbones do.
         model_kwargs: passed to ``timm.create_model``, such as ``dynamic_img_size`` for a ViT.
+        frozen_stride: do not train the ``pretrained`` layers up to the last map of this stride.
+            4 is what ``frozen_stages=1`` is to mmdet's ResNet.
     """
 
     def __init__(
@@ -37,6 +39,7 @@ class TimmBackbone(BaseModule):
         strides: Sequence[int] | None = None,
         norm_eval: bool = True,
         model_kwargs: dict[str, Any] | None = None,
+        frozen_stride: int = 0,
     ) -> None:
         import timm
 
@@ -47,6 +50,17 @@ class TimmBackbone(BaseModule):
         self.create = partial(timm.create_model, model_name, **options)
         self.model = self.create()
         self.pretrained, self.strides, self.norm_eval = pretrained, strides, norm_eval
+        early = [each for each in self.model.feature_info if each["reduction"] <= frozen_stride]
+        if pretrained and early:
+            self._freeze_through(early[-1]["module"])
+
+    def _freeze_through(self, module: str) -> None:
+        parameters = dict(self.model.named_parameters())
+        prefix = f"{module}.".replace(".", "_")  # timm flattens some names: stages.0 to stages_0
+        inside = [name.replace(".", "_").startswith(prefix) for name in parameters]
+        last = max((place for place, found in enumerate(inside) if found), default=-1)
+        for parameter in list(parameters.values())[: last + 1]:
+            parameter.requires_grad_(False)
 
     @property
     def normalisation(self) -> dict[str, Any]:

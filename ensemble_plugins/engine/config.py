@@ -34,6 +34,7 @@ _KEYWORD_DICTS = {
 }
 _KEYWORD_DICTS |= {"train_dataloader", "test_dataloader", "val_dataloader", "train_cfg"}
 _KEYWORD_DICTS |= {"augment", "choose", "dist_cfg", "distil", "ema", "env_cfg", "merge", "validate"}
+_KEYWORD_DICTS |= {"parts"}
 
 
 def load_config(name: str, options: Sequence[str] | Mapping[str, Any] = ()) -> Config:

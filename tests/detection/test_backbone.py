@@ -41,3 +41,23 @@ def test_weights_are_fetched_for_training_alone_and_statistics_stay_fixed(monkey
 @pytest.mark.parametrize("name", ["test_convnext", "test_mambaout"])
 def test_maps_are_channels_first_in_memory_too(name):
     assert all(each.is_contiguous() for each in TimmBackbone(name)(torch.randn(1, 3, 64, 96)))
+
+
+@pytest.mark.parametrize(
+    ("name", "last"),
+    [
+        ("test_resnet", "layer1."),
+        ("test_convnext", "stages_0."),
+        ("test_efficientnet", "blocks.1."),
+    ],
+)
+def test_pretrained_layers_are_frozen_up_to_a_stride(name, last):
+    def frozen(pretrained):
+        model = TimmBackbone(name, pretrained, frozen_stride=4).model
+        return [key for key, parameter in model.named_parameters() if not parameter.requires_grad]
+
+    names = [key for key, _ in TimmBackbone(name).model.named_parameters()]
+    assert (
+        frozen(True) == names[: max(n for n, key in enumerate(names) if key.startswith(last)) + 1]
+    )
+    assert not frozen(False)

@@ -1,13 +1,23 @@
-"""Random erasing inside objects' boxes: the augmentation that rivals grid loss."""
+"""Hiding a part of each training object, in the pipeline or in a whole batch."""
 
 from typing import Any
 
 import numpy as np
+import torch
 from mmcv.transforms import BaseTransform
-from mmdet.registry import TRANSFORMS
-from mmdet.structures.bbox import BaseBoxes
+from mmdet.registry import MODELS, TRANSFORMS
+from mmdet.structures.bbox import BaseBoxes, get_box_tensor
+from torch import Tensor, nn
 
-from ensemble_plugins.detection.data.occluders import part_of
+from ensemble_plugins.core.checks import check_choice
+from ensemble_plugins.detection.data.occluders import emptiest_place, part_of, part_slices
+
+
+def _check_amounts(prob: float, share: tuple[float, float]) -> None:
+    if not 0 <= prob <= 1:
+        raise ValueError(f"prob must be from 0 to 1, got {prob!r}")
+    if len(share) != 2 or not 0 < share[0] <= share[1] <= 1:
+        raise ValueError(f"share must be two rising fractions above 0, got {share!r}")
 
 
 @TRANSFORMS.register_module()
@@ -23,10 +33,7 @@ class RandomObjectErasing(BaseTransform):
     """
 
     def __init__(self, prob: float = 0.5, share: tuple[float, float] = (0.1, 0.5)) -> None:
-        if not 0 <= prob <= 1:
-            raise ValueError(f"prob must be from 0 to 1, got {prob!r}")
-        if len(share) != 2 or not 0 < share[0] <= share[1] <= 1:
-            raise ValueError(f"share must be two rising fractions above 0, got {share!r}")
+        _check_amounts(prob, share)
         self.prob, self.share = prob, share
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
@@ -37,3 +44,51 @@ class RandomObjectErasing(BaseTransform):
                 erased = part_of(image, box, share, "inside", np.random.random(3))
                 erased[:] = np.random.randint(256, size=erased.shape)
         return {**results, "img": image}
+
+
+@MODELS.register_module()
+class BatchOccluders(nn.Module):
+    """Covers a random rectangle of each object, as one of a preprocessor's ``batch_augments``.
+
+    Each sample gains ``occluded``, a mask of the covered pixels, by which grid loss excuses blocks.
+
+    Args:
+        prob: the chance for each object.
+        share: the least and the most of the box's area to cover.
+        fill: ``"photo"`` for background of another image in the batch, or ``"noise"``, which is
+            random erasing.
+    """
+
+    def __init__(
+        self, prob: float = 0.5, share: tuple[float, float] = (0.1, 0.5), fill: str = "photo"
+    ) -> None:
+        super().__init__()
+        _check_amounts(prob, share)
+        check_choice("fill", fill, ("photo", "noise"))
+        self.prob, self.share, self.fill = prob, share, fill
+
+    def forward(self, images: Tensor, samples: list[Any]) -> tuple[Tensor, list[Any]]:
+        random = np.random.default_rng(np.random.randint(2**31))  # follows the run's seed
+        boxes = [get_box_tensor(sample.gt_instances.bboxes).cpu().numpy() for sample in samples]
+        covered, (low, high) = images.clone(), images.aminmax()
+        for index, sample in enumerate(samples):
+            sample.occluded = torch.zeros_like(images[0, 0], dtype=torch.bool)
+            for box in boxes[index][random.random(len(boxes[index])) < self.prob]:
+                place = part_slices(box, random.uniform(*self.share), "inside", random.random(3))
+                sample.occluded[place] = True
+                part = covered[index, :, *place]
+                if self.fill == "noise":
+                    part.uniform_().mul_(high - low).add_(low)
+                    continue
+                donor = (index + random.integers(1, max(2, len(samples)))) % len(samples)
+                size = np.array(part.shape[:0:-1])
+                bounds = np.maximum(samples[donor].img_shape[1::-1], size)  # not its padding
+                part[:] = images[donor, :, *emptiest_place(bounds, size, boxes[donor], random)]
+        return covered, samples
+
+
+def occlusion_masks(samples: list[Any]) -> Tensor | None:
+    """Return what :class:`BatchOccluders` covered, ``(images, 1, height, width)``, if it ran."""
+    if "occluded" not in samples[0]:
+        return None
+    return torch.stack([sample.occluded for sample in samples])[:, None].float()

@@ -9,19 +9,37 @@ PLACEMENTS = ("inside", "side")
 _PLACES_TRIED = 32
 
 
-def part_of(
-    image: np.ndarray, box: np.ndarray, share: float, placement: str, draws: np.ndarray
-) -> np.ndarray:
-    """Return a view of a rectangle with ``share`` of the box's area, set by three uniform draws.
+def part_slices(
+    box: np.ndarray, share: float, placement: str, draws: np.ndarray
+) -> tuple[slice, slice]:
+    """Return the rows and columns of a rectangle with ``share`` of the box's area.
 
-    ``"inside"`` has any shape and place within the box. ``"side"`` is a strip along one edge.
+    Three uniform draws set it. ``"inside"`` has any shape and place within the box, and ``"side"``
+    is a strip along one edge.
     """
     shape, *place = draws.round() if placement == "side" else draws
     sides = share ** np.array([shape, 1 - shape])
     start = place * (1 - sides)
     corners = box[:2] + np.stack([start, start + sides]) * (box[2:] - box[:2])
     (left, top), (right, bottom) = corners.round().astype(int).clip(min=0)
-    return image[top:bottom, left:right]
+    return slice(top, bottom), slice(left, right)
+
+
+def part_of(
+    image: np.ndarray, box: np.ndarray, share: float, placement: str, draws: np.ndarray
+) -> np.ndarray:
+    """Return a view of the rectangle that :func:`part_slices` gives."""
+    return image[part_slices(box, share, placement, draws)]
+
+
+def emptiest_place(
+    bounds: np.ndarray, size: np.ndarray, objects: np.ndarray, random: np.random.Generator
+) -> tuple[slice, slice]:
+    """Find room for ``size`` in ``bounds``, both (width, height), with little of any object."""
+    starts = (random.random((_PLACES_TRIED, 2)) * (bounds - size + 1)).astype(int)
+    places = np.hstack([starts, starts + size])
+    left, top, right, bottom = places[shared_areas(places, objects).sum(1).argmin()]
+    return slice(top, bottom), slice(left, right)
 
 
 def _patch(
@@ -30,10 +48,7 @@ def _patch(
     """Cut a patch of ``size`` (width, height) that shows as little of any object as it can."""
     bounds = np.array(donor.shape[1::-1])
     cut = (size * min(1, *(bounds / 2 / size))).astype(int).clip(min=1)
-    starts = (random.random((_PLACES_TRIED, 2)) * (bounds - cut + 1)).astype(int)
-    places = np.hstack([starts, starts + cut])
-    left, top, right, bottom = places[shared_areas(places, objects).sum(1).argmin()]
-    return cv2.resize(donor[top:bottom, left:right], size.tolist())
+    return cv2.resize(donor[emptiest_place(bounds, cut, objects, random)], size.tolist())
 
 
 def cover(

@@ -57,6 +57,10 @@ def _model_config(checkpoint: Checkpoint) -> dict[str, Any]:
     return model
 
 
+def _is(node: dict[str, Any], name: str) -> bool:
+    return str(node.get("type")).removeprefix("mmdet.") == name
+
+
 def stock_config(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return a config for inference that names nothing of this package."""
     model = _model_config(checkpoint)
@@ -64,6 +68,11 @@ def stock_config(checkpoint: Checkpoint) -> dict[str, Any]:
         if stock := STOCK_HEADS.get(str(node.get("type")).removeprefix("mmdet.")):
             node["type"] = stock
             node.pop("grid", None)
+        if _is(node, "GridDetector"):
+            node["type"] = "SingleStageDetector"
+            node.pop("parts", None)
+        if steps := node.get("batch_augments"):
+            node["batch_augments"] = [s for s in steps if not _is(s, "BatchOccluders")] or None
     loader = copy.deepcopy(checkpoint.config.get("test_dataloader"))
     steps = next((node["pipeline"] for node in nested_dicts(loader) if "pipeline" in node), None)
     if steps is None:
@@ -89,7 +98,7 @@ def stock_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def stock_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
     weights = copy.copy(checkpoint.state_dict)  # keeps the layers' version numbers
-    for key in [key for key in weights if "head.grid." in key]:
+    for key in [key for key in weights if "head.grid." in key or key.startswith("parts.")]:
         del weights[key]
     return weights
 

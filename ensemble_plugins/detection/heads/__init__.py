@@ -8,10 +8,12 @@ from ensemble_plugins.detection.heads.dense import (
     GridRetinaHead,
     GridRTMDetHead,
 )
+from ensemble_plugins.detection.heads.parts import GridDetector
 
 __all__ = [
     "STOCK_HEADS",
     "GridATSSHead",
+    "GridDetector",
     "GridFCOSHead",
     "GridHead",
     "GridRTMDetHead",

@@ -7,6 +7,7 @@ from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from mmdet.registry import MODELS
 from torch import Tensor, nn
 
+from ensemble_plugins.detection.data.erasing import occlusion_masks
 from ensemble_plugins.detection.heads.grid import GridLoss
 
 
@@ -37,6 +38,7 @@ class GridHead(BaseDenseHead):
     def loss(self, x: tuple[Tensor, ...], batch_data_samples: list[Any]) -> dict[str, Any]:
         with self.grid.watch(*self._branches(), self.loss_cls) as step:
             losses = super().loss(x, batch_data_samples)
+        step.occluded = occlusion_masks(batch_data_samples)
         return {**losses, **self.grid(step, self.loss_cls, self.num_classes)}
 
 

@@ -7,12 +7,14 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from mmdet.utils import reduce_mean
 from torch import Tensor, nn
 
 from ensemble_plugins.core.checks import check_choice, check_count, check_weight
 from ensemble_plugins.core.grid import MARGIN_LOSSES, block_scores, count_blocks, margin_loss
 
+COVERED = 0.5  # the share of a block from which it is excused
 _MIN_NEGATIVES = 16
 
 
@@ -24,6 +26,8 @@ class Step:
     """The classifier's input, then that of each supervised layer of the tower."""
     classifiers: list[nn.Conv2d] = field(default_factory=list)
     criterion_calls: list[tuple[Any, ...]] = field(default_factory=list)
+    occluded: Tensor | None = None
+    """The pixels that an augmentation covered, ``(images, 1, height, width)``."""
 
     @property
     def outputs(self) -> int:
@@ -197,26 +201,50 @@ class GridLoss(nn.Module):
             scores.append(block_scores(windows, template, bias, offsets, self.block_size))
         return torch.cat(scores)
 
-    def _penalty(self, scores: Tensor, samples: _Samples, step: Step, criterion: Any) -> Tensor:
+    def _visible(self, step: Step, samples: _Samples) -> Tensor | None:
+        """Return ``(samples, blocks)``: false where an object's block is mostly covered."""
+        if step.occluded is None:
+            return None
+        cells = []
+        for features, classifier, priors in zip(
+            step.layers[0], step.classifiers, samples.priors, strict=True
+        ):
+            covered = F.interpolate(step.occluded, features.shape[2:], mode="area")
+            cells.append(
+                self._windows(covered, priors // (classifier.out_channels // step.outputs))
+            )
+        shares = F.avg_pool2d(torch.cat(cells), self.block_size, ceil_mode=True).flatten(1)
+        return (shares < COVERED) | ~samples.is_object[:, None]
+
+    def _penalty(
+        self,
+        scores: Tensor,
+        samples: _Samples,
+        step: Step,
+        criterion: Any,
+        visible: Tensor | None = None,
+    ) -> Tensor:
         """Return the loss of ``(samples, blocks)`` scores, summed over the samples."""
         if self.loss != "head":
-            return margin_loss(scores, 2.0 * samples.is_object - 1, self.loss).sum()
+            return margin_loss(scores, 2.0 * samples.is_object - 1, self.loss, visible).sum()
         blocks = scores.shape[1]
         # To the head's loss each pair is a problem of one class, so 0 is the object.
         targets: Any = (~samples.is_object).long().repeat_interleave(blocks)
         if isinstance(step.criterion_calls[0][1], tuple):
             targets = targets, samples.targets.repeat_interleave(blocks)
-        return criterion(blocks * scores.reshape(-1, 1), targets, avg_factor=blocks)
+        visible = torch.ones_like(scores) if visible is None else visible
+        count = visible.sum(1, keepdim=True).clamp(min=1)
+        return criterion((count * scores).reshape(-1, 1), targets, (visible / count).flatten(), 1)
 
     def forward(self, step: Step, criterion: nn.Module, num_classes: int) -> dict[str, Tensor]:
         """Return the terms to add to the head's losses."""
         samples = self._choose(step, num_classes)
         objects = reduce_mean(samples.is_object.sum().float())
         count = objects.clamp(min=1) * (1 + self.negatives)
-        blocks, wholes = [], []
+        blocks, wholes, visible = [], [], self._visible(step, samples)
         for layer in range(len(step.layers)):
             scores = self._block_scores(step, layer, samples)
-            blocks.append(self._penalty(scores, samples, step, criterion))
+            blocks.append(self._penalty(scores, samples, step, criterion, visible))
             if layer or not self.splits_classifier:  # the head's loss trains its own template
                 wholes.append(self._penalty(scores.sum(1, keepdim=True), samples, step, criterion))
         losses = {"loss_grid": self.weight_of_blocks * torch.stack(blocks).sum() / count}
