@@ -42,13 +42,20 @@ def test_occluders_cover_their_share_of_the_box_and_say_where(fill):
     images = torch.stack([torch.zeros(3, 96, 128), torch.ones(3, 96, 128)])
     images[1, :, :48, :48] = 2  # the other image's object
     samples = samples_of([BOX], [[0.0, 0, 48, 48]])
-    covered, (sample, _) = BatchOccluders(1, (0.25, 0.25), fill)(images, samples)
+    covered, (sample, _) = BatchOccluders(1, (0.25, 0.25), fill, 0)(images, samples)
     assert not images[0].any()
     assert torch.equal(covered[0].any(0), sample.occluded)
     assert sample.occluded.sum() == sample.occluded[16:64, 16:64].sum()
     assert sample.occluded.sum().item() == pytest.approx(48 * 48 / 4, rel=0.1)
     values = covered[0, :, sample.occluded]
     assert (values == 1).all() if fill == "photo" else 0.9 < values.mean() < 1.1 < values.max() <= 2
+
+
+def test_a_patch_is_as_likely_on_the_background_as_on_an_object():
+    np.random.seed(0)
+    samples = samples_of([BOX], [])
+    covered, _ = BatchOccluders(1, decoys=1)(torch.eye(2)[1].expand(3, 96, 128, 2).movedim(3, 0), samples)
+    assert covered[0, 0].sum() == 2 * covered[0, 0, 16:64, 16:64].sum() > 0
 
 
 @pytest.mark.parametrize("boxes", [[], [[0.0, 0, 0.4, 0.4]], [[-20.0, -20, 300, 300]]])

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from ensemble_plugins.core.checks import check_choice
 from ensemble_plugins.detection.data.occluders import emptiest_place, part_of, part_slices
 
+_MAX_DECOYS = 16
+
 
 def _check_amounts(prob: float, share: tuple[float, float]) -> None:
     if not 0 <= prob <= 1:
@@ -57,33 +59,49 @@ class BatchOccluders(nn.Module):
         share: the least and the most of the box's area to cover.
         fill: ``"photo"`` for background of another image in the batch, or ``"noise"``, which is
             random erasing.
+        decoys: how many patches of the same size go on the background, for each one on an object.
+            With none, a detector learns that a patch marks an object.
     """
 
     def __init__(
-        self, prob: float = 0.5, share: tuple[float, float] = (0.1, 0.5), fill: str = "photo"
+        self,
+        prob: float = 0.5,
+        share: tuple[float, float] = (0.1, 0.5),
+        fill: str = "photo",
+        decoys: int = 2,
     ) -> None:
         super().__init__()
         _check_amounts(prob, share)
         check_choice("fill", fill, ("photo", "noise"))
-        self.prob, self.share, self.fill = prob, share, fill
+        if decoys not in range(_MAX_DECOYS + 1):
+            raise ValueError(f"decoys must be from 0 to {_MAX_DECOYS}, got {decoys!r}")
+        self.prob, self.share, self.fill, self.decoys = prob, share, fill, int(decoys)
 
     def forward(self, images: Tensor, samples: list[Any]) -> tuple[Tensor, list[Any]]:
         random = np.random.default_rng(np.random.randint(2**31))  # follows the run's seed
         boxes = [get_box_tensor(sample.gt_instances.bboxes).cpu().numpy() for sample in samples]
         covered, (low, high) = images.clone(), images.aminmax()
+
+        def background(index: int, like: Tensor) -> tuple[slice, slice]:
+            size = np.array(like.shape[:0:-1])
+            bounds = np.maximum(samples[index].img_shape[1::-1], size)  # not the padding
+            return emptiest_place(bounds, size, boxes[index], random)
+
+        def cover(index: int, place: tuple[slice, slice]) -> Tensor:
+            samples[index].occluded[place] = True
+            part = covered[index, :, *place]
+            if self.fill == "noise":
+                return part.uniform_().mul_(high - low).add_(low)
+            donor = (index + random.integers(1, max(2, len(samples)))) % len(samples)
+            return part.copy_(images[donor, :, *background(donor, part)])
+
         for index, sample in enumerate(samples):
             sample.occluded = torch.zeros_like(images[0, 0], dtype=torch.bool)
             for box in boxes[index][random.random(len(boxes[index])) < self.prob]:
                 place = part_slices(box, random.uniform(*self.share), "inside", random.random(3))
-                sample.occluded[place] = True
-                part = covered[index, :, *place]
-                if self.fill == "noise":
-                    part.uniform_().mul_(high - low).add_(low)
-                    continue
-                donor = (index + random.integers(1, max(2, len(samples)))) % len(samples)
-                size = np.array(part.shape[:0:-1])
-                bounds = np.maximum(samples[donor].img_shape[1::-1], size)  # not its padding
-                part[:] = images[donor, :, *emptiest_place(bounds, size, boxes[donor], random)]
+                part = cover(index, place)
+                for _ in range(self.decoys):
+                    cover(index, background(index, part))
         return covered, samples
 
 

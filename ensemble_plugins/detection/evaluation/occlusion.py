@@ -141,7 +141,8 @@ class OcclusionTestLoop(TestLoop):
         roc = roc_of(records, found)
         report = {"fppi": float(roc.false_positives[roc.scores >= threshold][-1] / roc.images)}
         # A detector could gain at a carried-over threshold just by firing more on these images.
-        for suffix, cut in ("", threshold), (f"@{self.fppi:g}fppi", roc.threshold(self.fppi)):
+        cuts = {f"@{fppi:g}fppi": roc.threshold(fppi) for fppi in (self.fppi, 10 * self.fppi)}
+        for suffix, cut in {"": threshold, **cuts}.items():
             recalls = recall_by_level(records, found, cut)
             report |= {k + suffix: recalls[k] for k in self.widerface_levels if k in recalls}
         return {f"widerface/{key}": value for key, value in report.items()}

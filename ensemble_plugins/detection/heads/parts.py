@@ -51,7 +51,7 @@ class PartTemplates(nn.Module):
         classes: int,
         level: int,
         *,
-        weight: float = 0.25,
+        weight: float = 1.0,
         blocks: int = 3,
         masked: bool = False,
         regions: int = 16,
