@@ -4,7 +4,6 @@ import shlex
 from pathlib import Path
 
 import pytest
-from PIL import Image
 
 from ensemble_plugins.cli.parser import build_parser
 from ensemble_plugins.engine.config import load_config
@@ -67,8 +66,12 @@ def test_the_config_snippets_of_the_command_line_page(cli, snippets, tmp_path, w
     assert b"diversity" in next(Path("run/ensemble").rglob("events.out.tfevents.*")).read_bytes()
 
 
-def test_the_backbone_snippet_trains(cli, snippets, tmp_path):
-    config = config_with(tmp_path, "detection/demo", snippets("mmdet.md")[-1:])
+def test_the_backbone_occluder_and_template_snippets_train(cli, snippets, tmp_path):
+    config = find_config("detection/demo")
+    for number, code in enumerate(c for c in snippets("mmdet.md") if c.startswith("model =")):
+        base, config = config, tmp_path / f"config{number}.py"
+        config.write_text(f"_base_ = {str(base)!r}\n{code}")
+    assert load_config(str(config)).model.parts.blocks == 3
     options = "model.backbone.pretrained=False", "train_cfg.max_epochs=1", "test_cfg.shares=[]"
     assert cli.json("train", config, "--cfg-options", *options)["parameters"] > 3e6
 
@@ -87,19 +90,3 @@ def test_every_command_line_parses_and_its_config_takes_its_options():
     for args in lines:
         if getattr(args, "config", None) not in (None, "CONFIG"):
             assert load_config(args.config, args.cfg_options).job == Path(args.config).parent.name
-
-
-def test_the_readmes_commands_lead_from_photos_to_a_prediction(cli, tmp_path, write_classes):
-    first = min(write_classes(tmp_path / "photos", classes=3, images=15).glob("*/*"))
-    Image.open(first).save("photo.jpg")
-    small = ["model.name=test_resnet", "model.pretrained=False", "train_cfg.max_epochs=2"]
-    for loader in ("train_dataloader", "test_dataloader"):
-        small += [f"{loader}.dataset.size=32", f"{loader}.num_workers=0", f"{loader}.batch_size=8"]
-    for words in command_lines(ROOT / "README.md"):
-        extra = {
-            "compare": ["--seeds", 1, "--cfg-options", *small],
-            "train": ["--cfg-options", *small],
-        }
-        printed = cli(*words, *extra.get(words[0], ()))
-    assert Path("run/report.html").exists()
-    assert Path("photos", json.loads(printed)["label"]).is_dir()

@@ -27,7 +27,9 @@ def test_each_arm_is_the_config_that_it_names(study, request, monkeypatch):
     monkeypatch.chdir(request.config.rootpath)
     names = [name for name in study.arms if name not in ("ensemble", "baseline")]
     arms = arms_of(study_config(study, names))
-    for name in (name for name in names if not study.arms[name].rival):
+    for name in (
+        name for name in names if not (study.arms[name].rival or study.arms[name].changes)
+    ):
         options = [*study.options, *study.arms[name].options]
         wanted = load_config(study.arms[name].config or study.config, options)
         assert recipe_digest(arms[name]) == recipe_digest(wanted)

@@ -78,8 +78,8 @@ def study_config(study: Study, rivals: Sequence[str]) -> Config:
     own, config.rivals = config.get("rivals"), {}
     for name in rivals:
         arm = study.arms[name]
-        if arm.rival:
-            config.rivals[name] = own[name]
+        if arm.rival or arm.changes:
+            config.rivals[name] = arm.changes or own[name]
             continue
         wanted = load_config(arm.config or study.config, [*study.options, *arm.options]).to_dict()
         config.rivals[name] = {

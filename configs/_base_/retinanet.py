@@ -13,6 +13,7 @@ model = dict(
         std=[58.395, 57.12, 57.375],
         bgr_to_rgb=True,
         pad_size_divisor=32,
+        batch_augments=[dict(type="BatchOccluders", fill="photo")],
     ),
     backbone=dict(
         type="ResNet",
@@ -23,7 +24,7 @@ model = dict(
         out_indices=(1, 2),
         frozen_stages=1,
         norm_eval=True,
-        init_cfg=dict(type="Pretrained", checkpoint="timm://resnet18.a1_in1k"),
+        init_cfg=dict(type="Pretrained", checkpoint="timm://resnet18.tv_in1k"),
     ),
     neck=dict(
         type="FPN",
@@ -72,6 +73,7 @@ tune = dict(
 
 meta_keys = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor")
 
+ema = True
 custom_hooks = [dict(type="ChannelsLastHook")]
 train_cfg = dict(type="EpochBasedTrainLoop", max_epochs=3)
 optim_wrapper = dict(

@@ -16,11 +16,12 @@ test_cfg = dict(type="OcclusionTestLoop", shares=[0.4])
 
 _steps = _base_.train_dataloader.dataset.pipeline
 _erased = dict(dataset=dict(pipeline=[*_steps[:2], dict(type="RandomObjectErasing"), *_steps[2:]]))
+_unpasted = dict(data_preprocessor=dict(batch_augments=None))
 rivals = dict(
-    erasing=dict(train_dataloader=_erased),
+    erasing=dict(train_dataloader=_erased, model=_unpasted),
     grid_and_erasing=dict(
         train_dataloader=_erased,
-        model=dict(bbox_head=dict(type="GridRetinaHead", grid=model["bbox_head"]["grid"])),
+        model=dict(_unpasted, bbox_head=dict(type="GridRetinaHead", **model["bbox_head"])),
     ),
 )
-del _steps, _erased
+del _steps, _erased, _unpasted

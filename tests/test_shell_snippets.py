@@ -1,0 +1,238 @@
+"""Each shell snippet of the manual, run on a few images with arguments added to shorten it."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from benchmarks.suite import __main__ as suite
+from benchmarks.suite.manifest import RESULTS
+from ensemble_plugins.detection.data.demo import write_demo_data
+
+ROOT = Path(__file__).parents[1]
+LOADERS = "train_dataloader", "test_dataloader"
+BLOCKS = [
+    (page.name, block.replace("\\\n", " "))
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for block in re.findall(r"```sh\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+]
+ONE_EPOCH = "train_cfg.max_epochs=1"
+IMAGES = " ".join(f"{each}.dataset.size=32 {each}.num_workers=0" for each in LOADERS)
+IMAGES += f" model.name=test_resnet model.pretrained=False {ONE_EPOCH}"
+BOXES = (
+    "model.backbone.model_name=test_resnet model.backbone.pretrained=False test_cfg.shares=[] "
+    f"test_dataloader.dataset.pipeline.1.scale=(64,64) rivals=None {ONE_EPOCH}"
+)
+WINDOWS = (
+    "train_dataloader.dataset.steps=2 train_dataloader.dataset.share=0.05 custom_hooks=[] "
+    "train_dataloader.dataset.random_negatives=20 train_dataloader.dataset.min_face=24 "
+    f"model.test_cfg.score_thr=1 model.test_cfg.scales_per_octave=1 {ONE_EPOCH}"
+)
+SHORT = {
+    "classification/demo": f"{ONE_EPOCH} merge=None",
+    "classification/ensemble_resnet18": f"{IMAGES} train_dataloader.batch_size=8",
+    "retrieval/bier_resnet18": f"{IMAGES} choose=None merge=None model.trained_blocks=None",
+    "detection/acf_demo": WINDOWS,
+    "detection/acf_grid_fddb": f"{WINDOWS} test_cfg.shares=[]",
+    "detection/grid_retinanet_coco": f"{BOXES} train_dataloader.dataset.pipeline.2.scale=(64,64)",
+}
+XML = """<annotation><object><name>cell</name>
+<bndbox><xmin>4</xmin><ymin>4</ymin><xmax>24</xmax><ymax>24</ymax></bndbox></object></annotation>"""
+SCENES = {}
+
+
+def scene(marker):
+    """Name the function that runs the snippets which hold ``marker``. The first match runs it."""
+    return lambda function: SCENES.setdefault(marker, function)
+
+
+class Shell:
+    def __init__(self, block, fixture):
+        self.lines = [w for line in block.splitlines() if (w := shlex.split(line, comments=True))]
+        self.fixture, self.cli = fixture, fixture("cli")
+
+    def shortened(self, words):
+        options = next((SHORT[word].split() for word in words if word in SHORT), [])
+        if "compare" in words:
+            words = [*words, "--seeds", "1", *["--tune", "1"] * ("--tune" in words)]
+        if options and "--cfg-options" not in words:
+            options.insert(0, "--cfg-options")
+        return [*words, *options]
+
+    def run(self):
+        """Run every line, and return what the last one printed."""
+        for program, *words in self.lines:
+            assert program == "ensemble-plugins"
+            printed = self.cli(*self.shortened(words))
+        return printed
+
+    def photos(self, folder):
+        first = min(self.fixture("write_classes")(Path(folder), images=15).glob("*/*"))
+        Image.open(first).save("photo.jpg")
+
+
+@scene("srun")
+def slurm(shell):
+    pytest.skip("needs a Slurm cluster")
+
+
+@scene("make ")
+def make(shell):
+    """These install and run this very suite, so make only says what it would do."""
+    for words in shell.lines:
+        code = f"import subprocess; subprocess.run({[*words, '--dry-run']}, check=True)"
+        assert ".venv/bin/" in shell.fixture("python")("-c", code, cwd=ROOT).stdout
+
+
+@scene("--node-rank")
+def two_machines(shell):
+    shell.fixture("write_classes")(Path("DIR"), images=15)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+
+    def node(rank):
+        values = {"$NODE": rank, "$HEAD": "127.0.0.1", "gpu": 1, "CONFIG": "classification/demo"}
+        words = shell.shortened([values.get(word, word) for word in shell.lines[0][1:]])
+        launcher = "-m", "torch.distributed.run", "--master-port", port
+        shell.fixture("python")(*launcher, *words, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(node, (0, 1)))
+    assert "accuracy" in json.loads(Path("run/metrics.json").read_text())
+
+
+@scene("torchrun")
+def two_ranks(shell):
+    data = shell.fixture("write_classes")(Path("photos"), images=15)
+    done = shell.fixture("torchrun")(*shell.shortened([*shell.lines[0][1:], "--data", data]))
+    assert "accuracy" in json.loads(done.stdout)
+
+
+@scene("benchmarks/speed")
+def speed(shell):
+    _, script, *words = shell.lines[0]
+    short = "--small", "--seconds", 0, "--only", "losses"
+    assert shell.fixture("python")(ROOT / script, *words, *short).stdout.count("\n| ") > 1
+
+
+@scene("benchmarks.suite")
+def committed_scores(shell):
+    """Every run is recalled, which holds only while the scores are of today's recipes."""
+    patch = shell.fixture("monkeypatch")
+    patch.setattr(suite, "SPLITS", {})
+    patch.setattr(suite, "keep_freed_memory", lambda: None)
+    patch.setattr(suite, "PAGES", [Path(shutil.copy(page, ".")) for page in suite.PAGES])
+    patch.setattr("ensemble_plugins.engine.compare_runs.train", None)
+    shutil.copytree(RESULTS, "results")
+    for folder in ("benchmarks", "configs"):
+        Path(folder).symlink_to(ROOT / folder)
+    for _, _, _, *words in shell.lines:
+        for word in filter(lambda word: "=" in word, words):
+            shell.fixture("write_classes")(Path(word.partition("=")[2]))
+        patch.setattr("sys.argv", ["suite", *words, *["--results", "results"] * ("run" in words)])
+        suite.main()
+    assert Path("results.md").read_bytes() == (ROOT / "docs/results.md").read_bytes()
+
+
+@scene("run train.py")
+def timms_script(shell):
+    """With the script of our own that makes the same calls: test_timm_scripts.py has timm's."""
+    shell.fixture("write_classes")(Path("DIR"), classes=10, images=2)
+    shutil.copyfile(ROOT / "tests/classification/small_train.py", "train.py")
+    (run := Path("output/train/RUN")).mkdir(parents=True)
+    training, export = (words[1:] for words in shell.lines)
+    training.remove("--pretrained")
+    short = "--img-size", 32, "--epochs", 1, "--output", run, "--model", "ensemble_test_resnet"
+    shell.fixture("python")("-m", "ensemble_plugins", *training, *short)
+    assert shell.cli.json(*export)["largest_difference"]["host"] < 1e-4
+
+
+@scene("mmdet::train.py")
+def mmdets_script(shell):
+    Path("data/coco/annotations").mkdir(parents=True)
+    image = {"id": 1, "file_name": "1.jpg", "width": 64, "height": 64}
+    box = {"id": 1, "image_id": 1, "category_id": 1, "bbox": [8, 8, 40, 40], "area": 1600}
+    labels = {"images": [image], "annotations": [box], "categories": [{"id": 1, "name": "person"}]}
+    for part in ("train2017", "val2017"):
+        Path("data/coco", part).mkdir()
+        Image.new("RGB", (64, 64)).save(f"data/coco/{part}/1.jpg")
+        Path(f"data/coco/annotations/instances_{part}.json").write_text(json.dumps(labels))
+    Path("my_config.py").write_text(shell.fixture("snippets")("mmdet.md")[0])
+    training, export = (words[1:] for words in shell.lines)
+    short = (
+        "model.backbone.depth=18 model.backbone.init_cfg=None model.backbone.base_channels=4 "
+        "model.backbone.stem_channels=4 model.neck.in_channels=[4,8,16,32] "
+        "model.neck.out_channels=8 model.bbox_head.in_channels=8 model.bbox_head.feat_channels=8 "
+        "train_dataloader.num_workers=0 train_dataloader.persistent_workers=False "
+        "train_dataloader.dataset.pipeline.2.scale=(64,64) default_hooks.checkpoint.interval=12 "
+        "test_dataloader.dataset.pipeline.1.scale=(64,64) val_cfg=None val_dataloader=None "
+        "val_evaluator=None"
+    )
+    shell.fixture("python")("-m", "ensemble_plugins", *training, "--cfg-options", *short.split())
+    assert shell.cli.json(*export)["largest_difference"]["host"] < 1e-4
+
+
+@scene("detection/acf")
+def faces(shell):
+    write_demo_data(Path("fddb"))
+    shutil.copyfile("fddb/originalPics/fold09_00.jpg", "photo.jpg")
+    shell.run()
+    assert Path("exported/acf_detector").is_dir()
+    assert list(Path("drawn").iterdir())
+
+
+@scene("my_folder")
+def own_boxes(shell):
+    for image in [*shell.fixture("write_classes")(Path("my_folder"), classes=1).glob("*/*")]:
+        image.with_suffix(".xml").write_text(XML)
+    shell.run()
+    assert list(Path().rglob("report.html"))
+
+
+@scene("ensemble-plugins merge")
+def merge(shell):
+    shell.fixture("tiny")("a")
+    Path("data").rename("my_photos")
+    for copy in "bc":
+        shutil.copytree("a", copy)
+    assert json.loads(shell.run())["largest_difference"]["host"] < 1e-4
+
+
+@scene("catalogue")
+def catalogue(shell):
+    shell.fixture("write_classes")(Path("catalogue"), classes=12, images=4)
+    shutil.copyfile("catalogue/class0/0.png", "query.jpg")
+    assert json.loads(shell.run())["neighbours"][0]["path"].endswith("class0/0.png")
+
+
+@scene("my_photos")
+def compare(shell):
+    shell.photos("my_photos")
+    shell.run()
+    assert list(Path().rglob("report.html"))
+
+
+@scene("--data photos")
+def from_photos_to_a_prediction(shell):
+    shell.photos("photos")
+    assert Path("photos", json.loads(shell.run())["label"]).is_dir()
+    assert Path("run/report.html").exists()
+
+
+@pytest.mark.parametrize(
+    "block",
+    [block for _, block in BLOCKS],
+    ids=[f"{n}-{page}" for n, (page, _) in enumerate(BLOCKS)],
+)
+def test_the_snippet_runs(block, request):
+    scenes = [run for marker, run in SCENES.items() if marker in block]
+    assert scenes, "add a scene that runs this snippet"
+    scenes[0](Shell(block, request.getfixturevalue))
