@@ -32,6 +32,8 @@ def test_each_arm_is_the_config_that_it_names(study, request, monkeypatch):
     ):
         options = [*study.options, *study.arms[name].options]
         wanted = load_config(study.arms[name].config or study.config, options)
+        if study.arms[name].stock:
+            wanted = arms_of(wanted)["baseline"]
         assert recipe_digest(arms[name]) == recipe_digest(wanted)
     assert len({*map(recipe_digest, arms.values())}) == len(study.arms)
 

@@ -22,6 +22,8 @@ class Arm:
     """The arm that its gain is counted from."""
     rival: bool = False
     """Whether it is the config's own rival of that name."""
+    stock: bool = False
+    """Whether it is the baseline of its config."""
     changes: dict[str, Any] = field(default_factory=dict)
     """If any, the arm is the study's baseline with these overrides."""
 

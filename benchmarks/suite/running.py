@@ -13,7 +13,13 @@ from ensemble_plugins.api.jobs import job_named
 from ensemble_plugins.api.preparation import plan_training
 from ensemble_plugins.engine.compare import arms_of, compare_runs
 from ensemble_plugins.engine.compare_runs import Runs
-from ensemble_plugins.engine.config import DELETE, load_config, nested_dicts, set_data_root
+from ensemble_plugins.engine.config import (
+    DELETE,
+    baseline_of,
+    load_config,
+    nested_dicts,
+    set_data_root,
+)
 from ensemble_plugins.io.atomic import write_json
 
 _NOT_THE_RECIPE = ("baseline", "ceiling", "checkpoint_seconds", "rivals", "tune")
@@ -81,7 +87,8 @@ def study_config(study: Study, rivals: Sequence[str]) -> Config:
         if arm.rival or arm.changes:
             config.rivals[name] = arm.changes or own[name]
             continue
-        wanted = load_config(arm.config or study.config, [*study.options, *arm.options]).to_dict()
+        wanted = load_config(arm.config or study.config, [*study.options, *arm.options])
+        wanted = (baseline_of(wanted) if arm.stock else wanted).to_dict()
         config.rivals[name] = {
             key: value
             for key, value in _overrides(baseline, wanted).items()

@@ -13,7 +13,7 @@ model = dict(
         std=[58.395, 57.12, 57.375],
         bgr_to_rgb=True,
         pad_size_divisor=32,
-        batch_augments=[dict(type="BatchOccluders", fill="photo")],
+        batch_augments=[dict(type="BatchOccluders", fill="noise", decoys=0)],  # random erasing
     ),
     backbone=dict(
         type="ResNet",

@@ -16,12 +16,13 @@ test_cfg = dict(type="OcclusionTestLoop", shares=[0.4])
 
 _steps = _base_.train_dataloader.dataset.pipeline
 _erased = dict(dataset=dict(pipeline=[*_steps[:2], dict(type="RandomObjectErasing"), *_steps[2:]]))
-_unpasted = dict(data_preprocessor=dict(batch_augments=None))
 rivals = dict(
-    erasing=dict(train_dataloader=_erased, model=_unpasted),
+    no_erasing=dict(model=dict(data_preprocessor=dict(batch_augments=None))),
+    # These two erase a second time, in the pipeline.
+    erasing=dict(train_dataloader=_erased),
     grid_and_erasing=dict(
         train_dataloader=_erased,
-        model=dict(_unpasted, bbox_head=dict(type="GridRetinaHead", **model["bbox_head"])),
+        model=dict(bbox_head=dict(type="GridRetinaHead", grid=model["bbox_head"]["grid"])),
     ),
 )
-del _steps, _erased, _unpasted
+del _steps, _erased

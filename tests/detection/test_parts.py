@@ -54,8 +54,16 @@ def test_occluders_cover_their_share_of_the_box_and_say_where(fill):
 def test_a_patch_is_as_likely_on_the_background_as_on_an_object():
     np.random.seed(0)
     samples = samples_of([BOX], [])
-    covered, _ = BatchOccluders(1, decoys=1)(torch.eye(2)[1].expand(3, 96, 128, 2).movedim(3, 0), samples)
+    covered, _ = BatchOccluders(1, decoys=1)(
+        torch.eye(2)[1].expand(3, 96, 128, 2).movedim(3, 0), samples
+    )
     assert covered[0, 0].sum() == 2 * covered[0, 0, 16:64, 16:64].sum() > 0
+
+
+def test_small_objects_are_left_whole():
+    samples = samples_of([[0.0, 0, 31, 90], [64.0, 0, 96, 32]])
+    BatchOccluders(1, (1, 1), decoys=0, min_side=32)(torch.rand(1, 3, 96, 128), samples)
+    assert samples[0].occluded.sum() == samples[0].occluded[:32, 64:96].sum() == 32 * 32
 
 
 @pytest.mark.parametrize("boxes", [[], [[0.0, 0, 0.4, 0.4]], [[-20.0, -20, 300, 300]]])

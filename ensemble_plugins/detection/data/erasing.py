@@ -9,7 +9,7 @@ from mmdet.registry import MODELS, TRANSFORMS
 from mmdet.structures.bbox import BaseBoxes, get_box_tensor
 from torch import Tensor, nn
 
-from ensemble_plugins.core.checks import check_choice
+from ensemble_plugins.core.checks import check_choice, check_weight
 from ensemble_plugins.detection.data.occluders import emptiest_place, part_of, part_slices
 
 _MAX_DECOYS = 16
@@ -61,6 +61,7 @@ class BatchOccluders(nn.Module):
             random erasing.
         decoys: how many patches of the same size go on the background, for each one on an object.
             With none, a detector learns that a patch marks an object.
+        min_side: objects with a shorter side, in pixels of the batch, are left whole.
     """
 
     def __init__(
@@ -69,13 +70,16 @@ class BatchOccluders(nn.Module):
         share: tuple[float, float] = (0.1, 0.5),
         fill: str = "photo",
         decoys: int = 2,
+        min_side: float = 0,
     ) -> None:
         super().__init__()
         _check_amounts(prob, share)
         check_choice("fill", fill, ("photo", "noise"))
+        check_weight("min_side", min_side)
         if decoys not in range(_MAX_DECOYS + 1):
             raise ValueError(f"decoys must be from 0 to {_MAX_DECOYS}, got {decoys!r}")
         self.prob, self.share, self.fill, self.decoys = prob, share, fill, int(decoys)
+        self.min_side = min_side
 
     def forward(self, images: Tensor, samples: list[Any]) -> tuple[Tensor, list[Any]]:
         random = np.random.default_rng(np.random.randint(2**31))  # follows the run's seed
@@ -97,7 +101,9 @@ class BatchOccluders(nn.Module):
 
         for index, sample in enumerate(samples):
             sample.occluded = torch.zeros_like(images[0, 0], dtype=torch.bool)
-            for box in boxes[index][random.random(len(boxes[index])) < self.prob]:
+            own = boxes[index]
+            is_large = (own[:, 2:] - own[:, :2] >= self.min_side).all(1)
+            for box in own[is_large & (random.random(len(own)) < self.prob)]:
                 place = part_slices(box, random.uniform(*self.share), "inside", random.random(3))
                 part = cover(index, place)
                 for _ in range(self.decoys):
