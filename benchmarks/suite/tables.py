@@ -15,6 +15,7 @@ from ensemble_plugins.engine.verdict import paired_gain, share_kept
 
 _ROOT = Path(__file__).parents[2]
 PAGES = [_ROOT / "README.md", _ROOT / "docs/results.md"]
+_ACRONYMS = {"bccd": "BCCD", "cifar10": "CIFAR-10"}
 Runs = dict[str, list[dict[str, Any]]]
 Rows = list[list[str]]
 
@@ -35,7 +36,8 @@ def _arms(study: Study) -> dict[str, Runs]:
 
 
 def _titles(study: Study) -> list[str]:
-    return [name.removeprefix("unseen_").capitalize() for name in study.sets]
+    names = (name.removeprefix("unseen_") for name in study.sets)
+    return [_ACRONYMS.get(name, name.capitalize()) for name in names]
 
 
 def _seeds(runs: Runs) -> int:

@@ -60,7 +60,7 @@ class BatchOccluders(nn.Module):
         fill: ``"photo"`` for background of another image in the batch, or ``"noise"``, which is
             random erasing.
         decoys: how many patches of the same size go on the background, for each one on an object.
-            With none, a detector learns that a patch marks an object.
+            They work against a detector's learning that a patch marks an object.
         min_side: objects with a shorter side, in pixels of the batch, are left whole.
     """
 
@@ -96,7 +96,7 @@ class BatchOccluders(nn.Module):
             part = covered[index, :, *place]
             if self.fill == "noise":
                 return part.uniform_().mul_(high - low).add_(low)
-            donor = (index + random.integers(1, max(2, len(samples)))) % len(samples)
+            donor = (index + int(random.integers(1, max(2, len(samples))))) % len(samples)
             return part.copy_(images[donor, :, *background(donor, part)])
 
         for index, sample in enumerate(samples):

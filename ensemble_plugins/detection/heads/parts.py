@@ -71,7 +71,9 @@ class PartTemplates(nn.Module):
 
     def _choose(self, images: Tensor, samples: list[Any]) -> _Regions:
         """Draw objects, and boxes of their sizes that were moved off every object."""
-        objects, background, labels = [], [], []
+        objects: list[Tensor] = []
+        background: list[Tensor] = []
+        labels = [sample.gt_instances.labels for sample in samples]
         bounds = images.new_tensor(images.shape[:1:-1], dtype=torch.float32)
         for index, sample in enumerate(samples):
             boxes = get_box_tensor(sample.gt_instances.bboxes)
@@ -80,9 +82,8 @@ class PartTemplates(nn.Module):
             starts = (starts + sizes * torch.randn_like(sizes)).clamp(min=0).minimum(bounds - sizes)
             moved = torch.cat([starts, starts + sizes], 1)
             moved = moved[(box_iou(moved, boxes) < _BACKGROUND_IOU).all(1)]
-            for found, into in (boxes, objects), (moved, background):
-                into.append(nn.functional.pad(found, (1, 0), value=index))
-            labels.append(sample.gt_instances.labels)
+            objects.append(nn.functional.pad(boxes, (1, 0), value=index))
+            background.append(nn.functional.pad(moved, (1, 0), value=index))
         kept, others = (
             torch.randperm(sum(map(len, found)), device=images.device)[: self.regions]
             for found in (objects, background)
