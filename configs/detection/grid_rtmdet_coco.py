@@ -23,3 +23,4 @@ model = dict(
     train_cfg=dict(assigner=dict(_delete_=True, type="DynamicSoftLabelAssigner", topk=13)),
 )
 baseline = dict(model=dict(bbox_head=dict(type="RTMDetSepBNHead")))
+optim_wrapper = dict(paramwise_cfg=dict(bypass_duplicate=True))  # the levels share their kernels

@@ -127,3 +127,11 @@ def test_a_photo_that_scales_to_nothing_is_named(cli, run):
     arguments = "--data", "data", "--work-dir", "run", *flags(options)
     assert "thin.png, which is 900 x 1" in cli.error("train", CONFIG, *arguments)
     assert not list(Path().glob("run/*.pth"))
+
+
+@pytest.mark.parametrize("head", ["fcos", "atss", "rtmdet"])
+def test_the_other_heads_configs_train_on_the_same_folder(cli, run, head):
+    options = OPTIONS | {"train_dataloader.dataset.pipeline.2.scale": (128, 128)}
+    arguments = "--data", run / "data", "--work-dir", "run", *flags(options)
+    assert "coco/bbox_mAP" in cli.json("train", f"detection/grid_{head}_coco", *arguments)
+    assert Checkpoint.read("run/final.pth").state_dict["bbox_head.grid.offsets"].any()
