@@ -1,6 +1,7 @@
 """The accuracy suite, and the tables that it writes into the manual."""
 
 import json
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 from benchmarks.suite.manifest import Arm, Study, read_manifest
 from benchmarks.suite.running import recipe_digest, run_study, study_config
 from benchmarks.suite.small_maps import as_products
-from benchmarks.suite.tables import PAGES, scores, with_tables
+from benchmarks.suite.tables import PAGES, measures, scores, with_tables
 from ensemble_plugins.engine.compare import arms_of
 from ensemble_plugins.engine.config import data_roots, load_config, set_data_root
 
@@ -71,3 +72,17 @@ def test_a_convolution_as_a_product_is_torchs(side, stride):
         ours = results()
     assert "Product" in ours[0].grad_fn.name()
     torch.testing.assert_close(ours, results())
+
+
+def test_several_measures_get_a_column_each_and_a_paired_lead(tmp_path):
+    arms = {"ensemble": Arm("ours"), "baseline": Arm("stock")}
+    columns = {"A": "accuracy", "B": "other"}
+    study = Study("a", "", "accuracy", ["b"], arms, seeds=2, measures=columns, results=tmp_path)
+    (tmp_path / "a/b").mkdir(parents=True)
+    for arm, seed in product(arms, (0, 1)):
+        score = 0.25 * (1 + seed + (arm == "ensemble"))
+        run = {"accuracy": score, "other": 1 - score, "train_seconds": 2, "flops": 3}
+        study.path("b", arm, f"seed{seed}").write_text(json.dumps(run))
+    _, ours, stock, lead = (row[:4] for row in measures(study))
+    assert [ours, stock] == [["ours", "2", "62.5", "37.5"], ["stock", "2", "37.5", "62.5"]]
+    assert lead[2:] == ["+25.0 (+25.0 to +25.0)", "-25.0 (-25.0 to -25.0)"]

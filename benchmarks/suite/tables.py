@@ -136,12 +136,11 @@ def measures(study: Study) -> Rows:
     arms, keys = _arms(study), study.measures.values()
 
     def cells(runs: Runs) -> list[str]:
-        first = next(iter(runs.values()))[0]  # a ceiling has the plain test's scores alone
-        return [f"{100 * fmean(_by_seed(runs, key)):.1f}" if key in first else "" for key in keys]
+        return [f"{100 * fmean(_by_seed(runs, key)):.1f}" for key in keys]
 
     header, *body = _table(study, arms)
     rows = [[*header[:2], *study.measures, *header[-2:]]]
-    for row, runs in zip(body, [*arms.values(), _ceiling(study)], strict=False):
+    for row, runs in zip(body, arms.values(), strict=False):
         rows.append([*row[:2], *cells(runs), *row[-2:]])
     ours = arms.pop("ensemble")
     for arm, runs in arms.items():
