@@ -19,7 +19,7 @@ class Arm:
     seeds: int | None = None
     """The study's number by default."""
     against: str = "baseline"
-    """The arm that its gain is counted from."""
+    """The arm that its gain and its costs are counted from."""
     rival: bool = False
     """Whether it is the config's own rival of that name."""
     stock: bool = False

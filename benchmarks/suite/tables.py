@@ -32,7 +32,9 @@ def _runs(study: Study, arm: str) -> Runs:
 
 
 def _arms(study: Study) -> dict[str, Runs]:
-    return {arm: runs for arm in study.arms if (runs := _runs(study, arm))}
+    """Return the arms that have runs, as does the one that each is judged against."""
+    begun = {arm: runs for arm in study.arms if (runs := _runs(study, arm))}
+    return {arm: runs for arm, runs in begun.items() if study.arms[arm].against in begun}
 
 
 def _titles(study: Study) -> list[str]:
@@ -66,6 +68,12 @@ def _gain(metric: str, ours: Runs, theirs: Runs) -> str:
     return f"{100 * gain['mean']:+.1f}" + (f" ({ends})" if ends else "")
 
 
+def _cost(key: str, runs: Runs, single: Runs) -> str:
+    # The least over the seeds, since other work on a machine only ever adds time.
+    ours, theirs = ([min(run[key] for run in a[name]) for name in runs] for a in (runs, single))
+    return f"{sum(ours) / sum(theirs):.2f}\N{MULTIPLICATION SIGN}"
+
+
 def _scores(study: Study, runs: Runs) -> list[str]:
     means = {name: 100 * fmean(run[study.metric] for run in own) for name, own in runs.items()}
     cells = [f"{means[name]:.1f}" if name in means else "not run" for name in study.sets]
@@ -75,21 +83,13 @@ def _scores(study: Study, runs: Runs) -> list[str]:
 
 def _table(study: Study, arms: dict[str, Runs]) -> Rows:
     base = arms["baseline"]
-
-    def ratio(runs: Runs, key: str) -> float:
-        # The least over the seeds, since other work on a machine only ever adds time.
-        ours, theirs = ([min(run[key] for run in a[name]) for name in runs] for a in (runs, base))
-        return sum(ours) / sum(theirs)
-
     sets = _titles(study) + ["Mean"] * (len(study.sets) > 1)
     rows = [["Recipe", "Seeds", *sets, "Gain", "Training", "Inference"]]
     for arm, runs in arms.items():
-        costs = [
-            f"{ratio(runs, key):.2f}\N{MULTIPLICATION SIGN}" for key in ("train_seconds", "flops")
-        ]
-        against = study.arms[arm].against
         is_single = any(other.against == arm for other in study.arms.values())
-        gain = "" if is_single or against not in arms else _gain(study.metric, runs, arms[against])
+        single = runs if is_single else arms[study.arms[arm].against]
+        costs = [_cost(key, runs, single) for key in ("train_seconds", "flops")]
+        gain = "" if is_single else _gain(study.metric, runs, single)
         seeds = str(_seeds(runs))
         rows.append([study.arms[arm].title, seeds, *_scores(study, runs), gain, *costs])
     if ceiling := _ceiling(study):
