@@ -17,6 +17,8 @@ from PIL import Image
 import ensemble_plugins
 from ensemble_plugins.cli import main
 
+STARTUP = str(Path(__file__).with_name("startup"))
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
@@ -128,12 +130,16 @@ def demo_run(tmp_path_factory):
 def python():
     """Run a new Python process, in which the modules ``without`` cannot be imported."""
 
-    def run(*arguments, without=(), status=0, **options):
+    def run(*arguments, without=(), status=0, env=None, **options):
         if without:
             blocked = f"import sys; sys.modules.update(dict.fromkeys({list(without)!r}))\n"
             arguments = ("-c", blocked + arguments[0], *arguments[1:])
         command = [sys.executable, *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+        env = dict(env or os.environ)
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, env.get("PYTHONPATH")]))
+        done = subprocess.run(
+            command, capture_output=True, text=True, timeout=300, env=env, **options
+        )
         assert done.returncode == status, done.stderr[-3000:]
         return done
 

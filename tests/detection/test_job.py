@@ -68,6 +68,7 @@ def test_mmdets_inferencer_reads_our_checkpoint(model, image):
 
 def test_mmdets_own_trainer_follows_the_grid_loss(cli, python, model):
     config = load_config("detection/demo", ["train_cfg.max_epochs=1"])
+    config.train_dataloader.dataset.indices = config.test_dataloader.dataset.indices = 16
     set_data_root(config, model.parent / "data")
     config.dump("config.py")
     offsets = []
@@ -114,7 +115,7 @@ def test_a_rank_without_boxes_does_not_stall_the_other(cli, torchrun, model):
     for fold in range(2, 9):
         listing = Path(f"data/FDDB-folds/FDDB-fold-0{fold}-ellipseList.txt")
         listing.write_text("".join(f"fold0{fold}_0{number}\n0\n" for number in range(9)))
-    options = "train_cfg.max_epochs=1", "train_dataloader.batch_size=1"
+    options = "train_cfg.max_epochs=1", "train_dataloader.batch_size=1", "test_cfg.shares=[]"
     arguments = "detection/demo", "--data", "data", "--work-dir", "run", "--cfg-options", *options
     torchrun("-m", "ensemble_plugins", "train", *arguments)
     weights = Checkpoint.read("run/final.pth").state_dict

@@ -71,6 +71,8 @@ def test_a_resumed_run_equals_an_uninterrupted_one(cli, monkeypatch, job, option
             raise KeyboardInterrupt
 
     options = "train_cfg.max_epochs=2", "checkpoint_seconds=0", option
+    if job == "detection":
+        options += "train_dataloader.dataset.indices=48", "test_dataloader.dataset.indices=8"
     arguments = "train", DEMOS[job], *ON_CPU, "--cfg-options", *options
     cli(*arguments, "--work-dir", "whole")
     with monkeypatch.context() as patch:

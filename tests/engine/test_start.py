@@ -74,6 +74,7 @@ def test_a_bare_backbone_starts_a_detector(tiny, demo_run):
     whole = Checkpoint.read(demo_run("detection") / "final.pth").state_dict
     torch.save({k[9:]: v for k, v in whole.items() if k.startswith("backbone.")}, "start.pth")
     options = {**STILL, "load_from": "start.pth", "train_cfg.max_epochs": 1}
+    options |= {f"{part}_dataloader.dataset.indices": 16 for part in ("train", "test")}
     tiny(job="detection", data=demo_run("detection") / "data", options=options)
     assert torch.equal(trained()["backbone.conv1.weight"], whole["backbone.conv1.weight"])
 
