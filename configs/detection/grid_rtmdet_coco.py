@@ -1,4 +1,4 @@
-"""The recipe of grid_retinanet_coco, with RTMDet's head."""
+"""The recipe of grid_retinanet_coco, with RTMDet's head, which learns small objects slowly."""
 
 _base_ = "../_base_/other_head.py"
 
@@ -6,6 +6,8 @@ model = dict(
     type="RTMDet",
     bbox_head=dict(
         type="GridRTMDetHead",
+        grid=dict(loss="head"),  # the hinge works against the head's soft labels
+        exp_on_reg=True,  # or the first boxes have no size, and so the soft labels are 0
         norm_cfg=dict(type="BN"),
         act_cfg=dict(type="SiLU", inplace=True),
         with_objectness=False,
@@ -16,4 +18,5 @@ model = dict(
     train_cfg=dict(assigner=dict(_delete_=True, type="DynamicSoftLabelAssigner", topk=13)),
 )
 baseline = dict(model=dict(bbox_head=dict(type="RTMDetSepBNHead")))
+train_cfg = dict(max_epochs=24)
 optim_wrapper = dict(paramwise_cfg=dict(bypass_duplicate=True))  # the levels share their kernels
