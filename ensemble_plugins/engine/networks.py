@@ -4,11 +4,11 @@ import difflib
 from typing import Any
 
 import timm
-import torch
 from timm.models import get_deprecated_models
 from torch import Tensor
 
 from ensemble_plugins.engine import start
+from ensemble_plugins.engine.memory_format import channels_last
 
 # Keywords with which timm would read a file or a URL that a checkpoint names.
 _SOURCES = {
@@ -90,7 +90,7 @@ def create_network(
     if fixed_size(name, kwargs) and image_size is not None:
         kwargs.setdefault("img_size", image_size)
     if (source := kwargs.pop(start.KEYWORD, None)) and pretrained:
-        return _started_from(source, name, kwargs).to(memory_format=torch.channels_last)
+        return channels_last(_started_from(source, name, kwargs))
     try:
         network = timm.create_model(name, pretrained=pretrained, **kwargs)
     except (OSError, RuntimeError) as error:
@@ -101,7 +101,7 @@ def create_network(
             f"cannot get pretrained weights for {name} ({reason}): "
             "check the name and the network, or set model.pretrained=False"
         ) from error
-    return network.to(memory_format=torch.channels_last)
+    return channels_last(network)
 
 
 def without_sources(model: dict[str, Any]) -> dict[str, Any]:

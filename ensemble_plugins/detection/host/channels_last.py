@@ -1,12 +1,12 @@
 """The memory layout in which convolutions run fastest."""
 
-import torch
 from mmdet.registry import HOOKS
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from ensemble_plugins.detection.host import mmcv_ops
 from ensemble_plugins.detection.host.compiled_ops import is_mmcv_op
+from ensemble_plugins.engine.memory_format import channels_last
 
 
 @HOOKS.register_module()
@@ -20,4 +20,4 @@ class ChannelsLastHook(Hook):
     def before_run(self, runner: Runner) -> None:
         if mmcv_ops.are_compiled() and any(map(is_mmcv_op, runner.model.modules())):
             return
-        runner.model.to(memory_format=torch.channels_last)
+        channels_last(runner.model)
