@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ensemble_plugins.api.merging import distil, merge
+    from ensemble_plugins.api.merge import distil, merge
     from ensemble_plugins.api.models import export, load
     from ensemble_plugins.api.runs import compare, train
     from ensemble_plugins.core.averaging import average
@@ -20,10 +20,10 @@ __all__ = ["__version__", "average", "compare", "distil", "export", "load", "mer
 _HOMES = {
     "average": "core.averaging",
     "compare": "api.runs",
-    "distil": "api.merging",
+    "distil": "api.merge",
     "export": "api.models",
     "load": "api.models",
-    "merge": "api.merging",
+    "merge": "api.merge",
     "train": "api.runs",
 }
 

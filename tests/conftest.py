@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import settings
-from mmengine.config import config as config_module
 from PIL import Image
 
 import ensemble_plugins
@@ -25,21 +24,6 @@ settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # or the collection after each run walks through all of the imported hosts
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _format_each_config_once():
-    """A Runner has yapf format the same text five times, which takes longer than a tiny run."""
-    format_code, formatted = config_module.FormatCode, {}
-
-    def once(text, **options):
-        if text not in formatted:
-            formatted[text] = format_code(text, **options)
-        return formatted[text]
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(config_module, "FormatCode", once)
-        yield
 
 
 def _quickest(job):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ensemble_plugins.cli.parser import build_parser
-from ensemble_plugins.engine.config import load_config
+from ensemble_plugins.engine.config.loading import load_config
 from ensemble_plugins.io.shipped import find_config
 
 ROOT = Path(__file__).parents[1]

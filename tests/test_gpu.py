@@ -9,7 +9,7 @@ import timm
 import torch
 
 from ensemble_plugins.classification import EnsembleTask
-from ensemble_plugins.classification.settings import DEFAULT_DIVERSITY_WEIGHTS, OBJECTIVES
+from ensemble_plugins.classification.ensemble.settings import DEFAULT_DIVERSITY_WEIGHTS, OBJECTIVES
 from ensemble_plugins.retrieval import BIEREmbedder, BIERLoss, evaluate
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -130,7 +130,7 @@ def committed_scores(shell):
     patch.setattr(suite, "SPLITS", {})
     patch.setattr(suite, "keep_freed_memory", lambda: None)
     patch.setattr(suite, "PAGES", [Path(shutil.copy(page, ".")) for page in suite.PAGES])
-    patch.setattr("ensemble_plugins.engine.compare_runs.train", None)
+    patch.setattr("ensemble_plugins.engine.compare.runs.train", None)
     shutil.copytree(RESULTS, "results")
     for folder in ("benchmarks", "configs"):
         Path(folder).symlink_to(ROOT / folder)
@@ -146,7 +146,7 @@ def committed_scores(shell):
 def timms_script(shell):
     """With the script of our own that makes the same calls: test_timm_scripts.py has timm's."""
     shell.fixture("write_classes")(Path("DIR"), classes=10, images=2)
-    shutil.copyfile(ROOT / "tests/classification/small_train.py", "train.py")
+    shutil.copyfile(ROOT / "tests/classification/host/small_train.py", "train.py")
     (run := Path("output/train/RUN")).mkdir(parents=True)
     training, export = (words[1:] for words in shell.lines)
     training.remove("--pretrained")

@@ -12,8 +12,9 @@ from benchmarks.suite.manifest import Arm, Study, read_manifest
 from benchmarks.suite.running import recipe_digest, run_study, study_config
 from benchmarks.suite.small_maps import as_products
 from benchmarks.suite.tables import PAGES, measures, scores, with_tables
-from ensemble_plugins.engine.compare import arms_of
-from ensemble_plugins.engine.config import data_roots, load_config, set_data_root
+from ensemble_plugins.engine.compare.arms import arms_of
+from ensemble_plugins.engine.config.editing import data_roots, set_data_root
+from ensemble_plugins.engine.config.loading import load_config
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -78,11 +79,10 @@ def test_several_measures_get_a_column_each_and_a_paired_lead(tmp_path):
     arms = {"ensemble": Arm("ours"), "baseline": Arm("stock")}
     columns = {"A": "accuracy", "B": "other"}
     study = Study("a", "", "accuracy", ["b"], arms, seeds=2, measures=columns, results=tmp_path)
-    (tmp_path / "a/b").mkdir(parents=True)
     for arm, seed in product(arms, (0, 1)):
         score = 0.25 * (1 + seed + (arm == "ensemble"))
         run = {"accuracy": score, "other": 1 - score, "train_seconds": 2, "flops": 3}
-        study.path("b", arm, f"seed{seed}").write_text(json.dumps(run))
+        study.store("b", arm, f"seed{seed}", run)
     _, ours, stock, lead = (row[:4] for row in measures(study))
     assert [ours, stock] == [["ours", "2", "62.5", "37.5"], ["stock", "2", "37.5", "62.5"]]
     assert lead[2:] == ["+25.0 (+25.0 to +25.0)", "-25.0 (-25.0 to -25.0)"]

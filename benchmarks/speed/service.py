@@ -10,14 +10,15 @@ import torch
 from PIL import Image
 from timing import Bench, Rows, row
 
-from ensemble_plugins.engine.checkpoint import Checkpoint
-from ensemble_plugins.engine.config import load_config
-from ensemble_plugins.engine.data import image_transform
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.config.loading import load_config
+from ensemble_plugins.engine.data.images import image_transform
+from ensemble_plugins.io.digests import file_digest
 from ensemble_plugins.retrieval import Gallery
-from ensemble_plugins.retrieval.model import TimmEmbedder
+from ensemble_plugins.retrieval.runner.checkpoints import load_model
+from ensemble_plugins.retrieval.runner.model import TimmEmbedder
 from ensemble_plugins.retrieval.search import store
 from ensemble_plugins.retrieval.search.index import build_index
-from ensemble_plugins.retrieval.trained import load_model
 
 _K = 5
 
@@ -37,7 +38,7 @@ def _write_gallery(folder: Path, model: Path, vectors: np.ndarray, index: np.nda
         root=str(folder),
         images={name: name for name in names},
         labels={name: name.partition("/")[0] for name in names},
-        files={store.MODEL: store.digest(model)},
+        files={store.MODEL: file_digest(model)},
     )
     with store.updating(folder):
         store.commit(folder, None, manifest, model, vectors, index)

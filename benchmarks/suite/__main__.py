@@ -12,7 +12,7 @@ from benchmarks.suite.small_maps import as_products
 from benchmarks.suite.splits import SPLITS, write_splits
 from benchmarks.suite.tables import PAGES, with_tables
 from ensemble_plugins.cli.allocator import keep_freed_memory
-from ensemble_plugins.engine.machine import choose_device
+from ensemble_plugins.engine.runner.devices import choose_device
 
 
 def main() -> None:

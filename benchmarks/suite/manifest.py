@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ensemble_plugins.io.atomic import to_json
+
 MANIFEST = Path(__file__).with_name("manifest.toml")
 RESULTS = Path(__file__).parents[1] / "results"
 
@@ -47,12 +49,20 @@ class Study:
     """Whether the test adds WIDER FACE's heavily occluded faces."""
     results: Path = RESULTS
 
-    def path(self, data_set: str, arm: str, folder: str) -> Path:
-        return self.results / self.name / data_set / f"{arm}.{folder}.json"
+    @property
+    def path(self) -> Path:
+        """Has a line for each run. A later line takes the place of an earlier one."""
+        return self.results / f"{self.name}.jsonl"
 
     def stored(self, data_set: str, arm: str, folder: str) -> dict[str, Any] | None:
-        path = self.path(data_set, arm, folder)
-        return json.loads(path.read_bytes()) if path.exists() else None
+        lines = self.path.read_text("utf-8").splitlines() if self.path.exists() else []
+        start = json.dumps({"run": f"{data_set}/{arm}/{folder}"})[:-1]
+        return next((json.loads(line) for line in reversed(lines) if line.startswith(start)), None)
+
+    def store(self, data_set: str, arm: str, folder: str, scores: dict[str, Any]) -> None:
+        self.results.mkdir(parents=True, exist_ok=True)
+        with self.path.open("a", encoding="utf-8") as file:
+            print(to_json({"run": f"{data_set}/{arm}/{folder}", **scores}), file=file)
 
 
 def read_manifest(path: Path = MANIFEST, results: Path = RESULTS) -> dict[str, Study]:

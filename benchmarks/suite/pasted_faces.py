@@ -1,6 +1,6 @@
 """The RetinaNet for FDDB with pasted occluders, and rivals that erase in their place."""
 
-_base_ = "../../configs/detection/grid_retinanet_fddb.py"
+_base_ = "../../configs/detection/published/grid_retinanet_fddb.py"
 
 model = dict(data_preprocessor=dict(batch_augments=[dict(type="BatchOccluders", fill="photo")]))
 rivals = dict(

@@ -10,17 +10,12 @@ from mmengine import Config
 
 from benchmarks.suite.manifest import Study
 from ensemble_plugins.api.jobs import job_named
-from ensemble_plugins.api.preparation import plan_training
-from ensemble_plugins.engine.compare import arms_of, compare_runs
-from ensemble_plugins.engine.compare_runs import Runs
-from ensemble_plugins.engine.config import (
-    DELETE,
-    baseline_of,
-    load_config,
-    nested_dicts,
-    set_data_root,
-)
-from ensemble_plugins.io.atomic import write_json
+from ensemble_plugins.engine.compare.arms import arms_of
+from ensemble_plugins.engine.compare.comparison import compare_runs
+from ensemble_plugins.engine.compare.runs import Runs
+from ensemble_plugins.engine.config.editing import DELETE, baseline_of, nested_dicts, set_data_root
+from ensemble_plugins.engine.config.loading import load_config
+from ensemble_plugins.engine.run import Run
 
 _NOT_THE_RECIPE = ("baseline", "ceiling", "checkpoint_seconds", "rivals", "tune")
 
@@ -37,8 +32,8 @@ def recipe_digest(config: Config) -> str:
 class KeptRuns(Runs):
     """Takes a run's scores from the repository where they are of the same recipe."""
 
-    def __init__(self, study: Study, data_set: str, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, study: Study, data_set: str, run: Run) -> None:
+        super().__init__(run)
         self.study, self.data_set = study, data_set
 
     def _recall(self, arm: str, folder: str, config: Config) -> dict[str, Any] | None:
@@ -47,11 +42,10 @@ class KeptRuns(Runs):
 
     def _keep(self, arm: str, folder: str, config: Config, metrics: dict[str, Any]) -> None:
         scores = {key: value for key, value in metrics.items() if key != "per_class"}
-        path = self.study.path(self.data_set, arm, folder)
-        write_json(path, {"recipe": recipe_digest(config), **scores})
+        self.study.store(self.data_set, arm, folder, {"recipe": recipe_digest(config), **scores})
 
     def is_finished(self, arm: str, folder: str) -> bool:
-        return self.study.path(self.data_set, arm, folder).exists()
+        return self.study.stored(self.data_set, arm, folder) is not None
 
     def metrics(self, arm: str, folder: str, config: Config) -> dict[str, Any]:
         if not (metrics := self._recall(arm, folder, config)):
@@ -106,8 +100,7 @@ def run_study(
     for seeds in sorted({study.seeds, *counts.values()}, reverse=True):
         config = study_config(study, [name for name in others if counts[name] == seeds])
         config.metric, config.ceiling = study.metric, study.ceiling
-        job = job_named(config.job)
         set_data_root(config, data)
-        plan_training(job, config)
-        runs = KeptRuns(study, data_set, job, work_dir / study.name / data_set, device)
-        print(compare_runs(runs, config, seeds=seeds, split=study.split)["verdict"])
+        run = Run(job_named(config.job), config, work_dir / study.name / data_set, device)
+        runs = KeptRuns(study, data_set, run)
+        print(compare_runs(runs, seeds=seeds, split=study.split)["verdict"])

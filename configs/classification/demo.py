@@ -1,6 +1,6 @@
 """Three branches that teach one another, on 300 of scikit-learn's digits. Needs no data."""
 
-_base_ = "./split_head_demo.py"
+_base_ = "./ablations/split_head_demo.py"
 amp = False  # no faster for so small a network
 
 model = dict(

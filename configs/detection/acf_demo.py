@@ -1,6 +1,6 @@
 """The face detector on scikit-image's faces, pasted on its photographs. Needs no data."""
 
-_base_ = "./acf_grid_fddb.py"
+_base_ = "./published/acf_grid_fddb.py"
 demo_data = True
 
 model = dict(

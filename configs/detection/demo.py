@@ -1,6 +1,6 @@
 """Grid loss on scikit-image's faces, pasted on its photographs. Needs no data."""
 
-_base_ = "./grid_retinanet_fddb.py"
+_base_ = "./published/grid_retinanet_fddb.py"
 demo_data = True
 rivals = None
 

@@ -8,4 +8,4 @@ if TYPE_CHECKING:
 
 
 def job_named(name: str) -> "Job":
-    return import_module(f"ensemble_plugins.{name}.job")
+    return import_module(f"ensemble_plugins.{name}.runner.job").JOB

@@ -1,5 +1,6 @@
 """Using a trained model: ``load`` and ``export``."""
 
+import logging
 import math
 import warnings
 from collections.abc import Iterable, Iterator
@@ -11,8 +12,8 @@ from PIL import Image
 
 from ensemble_plugins.api.jobs import job_named
 from ensemble_plugins.core.checks import check_count
-from ensemble_plugins.engine.checkpoint import Checkpoint
-from ensemble_plugins.engine.records import Predictor, is_finite, shortlisted
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.deploy.predictions import Predictor, is_finite, shortlisted
 from ensemble_plugins.io.images import expand_images, read_image, upright_rgb
 from ensemble_plugins.io.progress import track
 
@@ -93,9 +94,9 @@ class Model:
 
 def load(source: str | Path, *, device: str | None = None) -> Model:
     """Open a checkpoint or an export's folder, on ``device`` or else on a GPU if there is one."""
-    from ensemble_plugins.engine.export import read_description
-    from ensemble_plugins.engine.machine import choose_device
-    from ensemble_plugins.engine.process import left_as_it_was
+    from ensemble_plugins.engine.deploy.export import read_description
+    from ensemble_plugins.engine.runner.devices import choose_device
+    from ensemble_plugins.engine.runner.process import left_as_it_was
 
     path, device = Path(source), choose_device(device)
     with left_as_it_was():
@@ -110,10 +111,12 @@ def export(
     checkpoint: str | Path, out_dir: str | Path, *, onnx: bool = False, onnx_boxes: bool = False
 ) -> dict[str, Any]:
     """Write a model that runs without this package, and return its ``export.json``."""
-    from ensemble_plugins.engine import export as exporting
-    from ensemble_plugins.engine.process import left_as_it_was
+    from ensemble_plugins.engine.deploy.export import export
+    from ensemble_plugins.engine.runner.process import left_as_it_was
 
+    logger = logging.getLogger("torch.onnx")
     with left_as_it_was():
+        logger.setLevel(logging.ERROR)
         trained = Checkpoint.read(checkpoint)
         job = job_named(trained.job)
-        return exporting.export(job, trained, Path(out_dir), onnx=onnx, onnx_boxes=onnx_boxes)
+        return export(job, trained, Path(out_dir), onnx=onnx, onnx_boxes=onnx_boxes)

@@ -1,36 +1,46 @@
-"""From a function's arguments to the job, config, folder and device that the engine takes."""
+"""From a function's arguments to the run that the engine takes."""
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from mmengine import Config
+from mmengine.dist import barrier, is_main_process
 
 from ensemble_plugins.api.jobs import job_named
-from ensemble_plugins.engine.checkpoint import Checkpoint
-from ensemble_plugins.engine.choice import settled
-from ensemble_plugins.engine.config import load_config, set_class_folders
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.config.editing import set_data_root
+from ensemble_plugins.engine.config.loading import load_config
 from ensemble_plugins.engine.job import Job
-from ensemble_plugins.engine.machine import choose_device, join_ranks
-from ensemble_plugins.engine.process import left_as_it_was
-from ensemble_plugins.engine.run import attach_data
-from ensemble_plugins.engine.start import plan_start, stored_config
-from ensemble_plugins.engine.validation import plan_validation
-from ensemble_plugins.io.atomic import naming_full_disk
+from ensemble_plugins.engine.run import Run
+from ensemble_plugins.engine.runner.devices import choose_device, join_ranks
+from ensemble_plugins.engine.runner.process import left_as_it_was
+from ensemble_plugins.engine.stages.choose import settled
+from ensemble_plugins.io.atomic import naming_full_disk, staged
 from ensemble_plugins.io.shipped import find_config
 
 
-class Prepared(NamedTuple):
-    job: Job
-    config: Config
-    work_dir: Path
-    device: str
+def attach_data(job: Job, config: Config, data: Path | None, work_dir: Path) -> None:
+    """Point the config at ``data``, or at demo data written into ``work_dir``."""
+    if data is None and config.get("demo_data"):
+        data = work_dir / "data"
+        barrier()
+        if is_main_process() and not data.exists():
+            with staged(data) as scratch:
+                job.write_demo_data(scratch)
+        barrier()
+    elif data is None and config.get("data_root"):
+        data = Path(config.data_root)
+    if data is not None:
+        set_data_root(config, data)
+    elif "data_root" in config:
+        raise ValueError("this config needs your images: pass --data DIR")
 
 
 @contextmanager
-def prepared(
+def new_run(
     source: str | Path,
     suffix: str,
     data: str | Path | None,
@@ -38,8 +48,9 @@ def prepared(
     cfg_options: Sequence[str] | Mapping[str, Any],
     classes: str | None,
     device: str | None,
-) -> Iterator[Prepared]:
-    """Yield a config with its data attached, and afterwards put the process back as it was."""
+    overwrite: bool,
+) -> Iterator[Run]:
+    """Yield a run with its data attached, and afterwards put the process back as it was."""
     device = choose_device(device)
     with left_as_it_was():
         config = load_config(str(source), cfg_options)
@@ -48,30 +59,15 @@ def prepared(
         name = find_config(str(source)).stem + suffix
         folder = Path(work_dir or Path("work_dirs", config.job, name))
         if classes is not None:
-            set_class_folders(config, classes)
+            job.set_class_folders(config, classes)
         with naming_full_disk(folder):
             attach_data(job, config, None if data is None else Path(data), folder)
-            yield Prepared(job, config, folder, device)
+            yield Run(job, config, folder, device, folder.name, overwrite=overwrite)
 
 
-def plan_training(job: Job, config: Config) -> None:
-    """Apply the keys ``validate`` and ``load_from``."""
-    plan_validation(config, job.METRIC)
-    plan_start(config)
-    source = config.get("choose") and config.get("load_from")
-    if source and (stored := stored_config(source)).get("job") == config.job:
-        _follow_choice(config, stored)
-
-
-def _follow_choice(config: Config, stored: Mapping[str, Any]) -> None:
-    """Take what is left to ``choose`` from a trained model, whose weights depend on it."""
-    config.model = settled(config, stored.get("model") or {}).model
-    config.pop("choose", None)
-
-
-def follow_training(config: Config, trained: Checkpoint) -> None:
-    """Read the data as the training did, unless the config says otherwise."""
-    _follow_choice(config, trained.config)
+def following_training(config: Config, trained: Checkpoint) -> Config:
+    """Return a config that reads the data as the training did, unless it says otherwise."""
+    config = settled(config, trained.config.get("model") or {})
     stored = (trained.config.get("train_dataloader") or {}).get("dataset", {})
     tested = config.test_dataloader.dataset
     for key in ("class_folders", "test_share"):
@@ -84,3 +80,4 @@ def follow_training(config: Config, trained: Checkpoint) -> None:
             f"{trained.path} trained on all of this data, so its scores say nothing of new images",
             stacklevel=1,
         )
+    return config

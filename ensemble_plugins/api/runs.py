@@ -1,6 +1,7 @@
 """``train``, ``test`` and ``compare``. Each takes the arguments of its command."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,21 +34,17 @@ def train(
 
     ``cfg_options`` is a list of ``"key=value"``, or a dictionary of dotted keys.
     """
-    from ensemble_plugins.api.preparation import plan_training, prepared
-    from ensemble_plugins.engine import run
+    from ensemble_plugins.api.preparation import new_run
+    from ensemble_plugins.engine.config.editing import overridden
+    from ensemble_plugins.engine.train import train
 
     if resume and overwrite:
         raise ValueError("resume keeps the earlier run and overwrite replaces it: choose one")
-    with prepared(config, "", data, work_dir, cfg_options, classes, device) as ready:
-        job, settings, folder, device = ready
-        settings.randomness = {"seed": 0, **settings.get("randomness", {})}
-        if seed is not None:
-            settings.randomness.seed = seed
-        if all_data:
-            settings.all_data = True
-        plan_training(job, settings)
-        options: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "amp": amp}
-        return Results(run.train(job, settings, folder, device=device, **options), folder)
+    with new_run(config, "", data, work_dir, cfg_options, classes, device, overwrite) as run:
+        seed = run.config.get("randomness", {}).get("seed", 0) if seed is None else seed
+        flags = {name: True for name, given in (("all_data", all_data), ("amp", amp)) if given}
+        settings = overridden(run.config, {"randomness": {"seed": seed}, **flags})
+        return Results(train(replace(run, config=settings, resume=resume)), run.work_dir)
 
 
 def test(
@@ -62,16 +59,14 @@ def test(
     device: str | None = None,
 ) -> Results:
     """Test a checkpoint, write ``metrics.json`` in ``work_dir``, and return the metrics."""
-    from ensemble_plugins.api.preparation import follow_training, prepared
-    from ensemble_plugins.engine import run
-    from ensemble_plugins.engine.checkpoint import Checkpoint
+    from ensemble_plugins.api.preparation import following_training, new_run
+    from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+    from ensemble_plugins.engine.stages.evaluate import evaluate_checkpoint
 
-    with prepared(config, "_test", data, work_dir, cfg_options, classes, device) as ready:
-        job, settings, folder, device = ready
+    with new_run(config, "_test", data, work_dir, cfg_options, classes, device, overwrite) as run:
         trained = Checkpoint.read(checkpoint)
-        follow_training(settings, trained)
-        metrics = run.run_test(job, settings, trained, folder, device=device, overwrite=overwrite)
-        return Results(metrics, folder)
+        run = replace(run, config=following_training(run.config, trained), title=trained.path.name)
+        return Results(evaluate_checkpoint(run, trained), run.work_dir)
 
 
 def compare(
@@ -88,15 +83,11 @@ def compare(
     device: str | None = None,
 ) -> Results:
     """Train a config beside its baseline, write the report, and return ``comparison.json``."""
-    from ensemble_plugins.api.preparation import plan_training, prepared
+    from ensemble_plugins.api.preparation import new_run
     from ensemble_plugins.core.checks import check_choice
-    from ensemble_plugins.engine import compare as comparing
+    from ensemble_plugins.engine.compare.comparison import compare
 
     check_choice("split", split, ("val", "test"))
     suffix = f"_compare_{split}"
-    with prepared(config, suffix, data, work_dir, cfg_options, classes, device) as ready:
-        job, settings, folder, device = ready
-        plan_training(job, settings)
-        options: dict[str, Any] = {"seeds": seeds, "split": split, "overwrite": overwrite}
-        comparison = comparing.compare(job, settings, folder, device=device, tune=tune, **options)
-        return Results(comparison, folder)
+    with new_run(config, suffix, data, work_dir, cfg_options, classes, device, overwrite) as run:
+        return Results(compare(run, seeds=seeds, split=split, tune=tune), run.work_dir)

@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, redirect_stdout
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from ensemble_plugins.io.shipped import describe, find_config, shipped_configs
 
 
 def _device(args: Namespace) -> str:
-    from ensemble_plugins.engine.machine import choose_device
+    from ensemble_plugins.engine.runner.devices import choose_device
 
     device = choose_device(args.device)
     if device == "cpu":
@@ -24,12 +25,15 @@ def _device(args: Namespace) -> str:
     return device
 
 
-def _run_arguments(args: Namespace) -> dict[str, Any]:
-    """Return the flags as the keywords of the function of the same name."""
+def _call(function: str, args: Namespace) -> Any:
+    """Call ``module.function`` of the ``api`` package, with each flag as a keyword."""
     if args.config:
         find_config(args.config)  # a mistyped name need not wait for torch
     flags = {name: value for name, value in vars(args).items() if name != "command"}
-    return flags | {"device": _device(args)}
+    module, _, name = function.partition(".")
+    with _hosts_aside():
+        call = getattr(import_module(f"ensemble_plugins.api.{module}"), name)
+        return call(**flags | {"device": _device(args)})
 
 
 def _hosts_aside() -> AbstractContextManager[Any]:
@@ -60,30 +64,17 @@ def _print_records(
 
 
 def train(args: Namespace) -> None:
-    arguments = _run_arguments(args)
-    from ensemble_plugins.api import runs
-
-    with _hosts_aside():
-        metrics = runs.train(**arguments)
-    _print_result(metrics, metrics.work_dir)
+    _print_result(metrics := _call("runs.train", args), metrics.work_dir)
 
 
 def test(args: Namespace) -> None:
-    arguments = _run_arguments(args)
-    from ensemble_plugins.api import runs
-
-    with _hosts_aside():
-        metrics = runs.test(**arguments)
-    _print_result(metrics, metrics.work_dir)
+    _print_result(metrics := _call("runs.test", args), metrics.work_dir)
 
 
 def compare(args: Namespace) -> None:
-    arguments = _run_arguments(args)
-    from ensemble_plugins.api import runs
-    from ensemble_plugins.engine.report import ceiling_lines, table_rows, tuning_lines
+    comparison = _call("runs.compare", args)
+    from ensemble_plugins.engine.compare.report import ceiling_lines, table_rows, tuning_lines
 
-    with _hosts_aside():
-        comparison = runs.compare(**arguments)
     work_dir = comparison.work_dir
     if _is_first_rank():
         rows = table_rows(comparison)
@@ -98,12 +89,7 @@ def compare(args: Namespace) -> None:
 
 
 def merge(args: Namespace) -> None:
-    arguments = _run_arguments(args)
-    from ensemble_plugins.api import merging
-
-    with _hosts_aside():
-        metrics = merging.merge(**arguments)
-    _print_result(metrics, metrics.work_dir)
+    _print_result(metrics := _call("merge.merge", args), metrics.work_dir)
 
 
 def export(args: Namespace) -> None:
@@ -118,7 +104,7 @@ def export(args: Namespace) -> None:
 
 def predict(args: Namespace) -> None:
     from ensemble_plugins.api.models import load
-    from ensemble_plugins.engine.draw import draw_prediction
+    from ensemble_plugins.engine.deploy.pictures import draw_prediction
 
     with _hosts_aside():
         model = load(args.checkpoint, device=_device(args))
@@ -129,14 +115,14 @@ def predict(args: Namespace) -> None:
 
 
 def embed(args: Namespace) -> None:
-    from ensemble_plugins.retrieval.gallery import embed_folder
+    from ensemble_plugins.api.galleries import embed_folder
 
     counts = embed_folder(args.checkpoint, args.image_dir, args.out, _device(args))
     _print_result(counts, args.out)
 
 
 def index(args: Namespace) -> None:
-    from ensemble_plugins.retrieval.gallery import update_index
+    from ensemble_plugins.api.galleries import update_index
 
     paths = args.checkpoint, args.image_dir, args.index_dir
     counts = update_index(*paths, args.factory, _device(args), add=args.add, classes=args.classes)
@@ -144,18 +130,19 @@ def index(args: Namespace) -> None:
 
 
 def restore(args: Namespace) -> None:
-    from ensemble_plugins.retrieval.gallery import restore_index
+    from ensemble_plugins.retrieval.search.store import restore_index
 
     _print_result(restore_index(args.index_dir), args.index_dir)
 
 
 def search(args: Namespace) -> None:
     from ensemble_plugins.io.images import expand_images
-    from ensemble_plugins.retrieval.gallery import search_index
-    from ensemble_plugins.retrieval.pictures import draw_neighbours
+    from ensemble_plugins.retrieval import Gallery
+    from ensemble_plugins.retrieval.runner.pictures import draw_neighbours
 
     paths = expand_images(args.images)
-    records = search_index(args.index_dir, paths, args.k, args.params, _device(args))
+    gallery = Gallery(args.index_dir, device=_device(args), params=args.params)
+    records = gallery.search(paths, args.k, progress=True)
     _print_records(records, args.draw, draw_neighbours)
 
 

@@ -41,10 +41,10 @@ def run_script(script: str, arguments: Sequence[str]) -> None:
     # A script that names no host may reach one through its own modules.
     packages = packages & {"timm", "mmdet"} or set(filter(find_spec, ("timm", "mmdet")))
     if "timm" in packages:
-        import_module("ensemble_plugins.classification.substitution").substitute_tasks()
+        import_module("ensemble_plugins.classification.host.substitution").substitute_tasks()
     with ExitStack() as stack:
         if "mmdet" in packages:
             import_module("ensemble_plugins.detection")
-            loading = import_module("ensemble_plugins.engine.loading")
+            loading = import_module("ensemble_plugins.engine.checkpoints.mmengine_loader")
             stack.enter_context(loading.opening_runner_checkpoints())
         runpy.run_path(str(path), run_name="__main__")

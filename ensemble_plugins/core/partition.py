@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,3 +59,16 @@ def random_windows(
         return (offsets >= 0) & (offsets < size)
 
     return spans(rows)[:, :, None] & spans(columns)[:, None, :]
+
+
+def covered_spans(share: Any, shape: Any, place: Any) -> list[tuple[Any, Any]]:
+    """Return where a rectangle starts and ends along each side of a box, in fractions of it.
+
+    The rectangle has ``share`` of the box's area. ``shape`` and the two values of ``place`` are
+    draws from 0 to 1, as numbers or tensors. Every form of random erasing is placed by this.
+
+    >>> covered_spans(0.25, 0.5, (0, 1))
+    [(0.0, 0.5), (0.5, 1.0)]
+    """
+    pairs = zip(place, (share**shape, share ** (1 - shape)), strict=True)
+    return [(draw * (1 - side), draw * (1 - side) + side) for draw, side in pairs]

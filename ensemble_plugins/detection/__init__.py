@@ -5,7 +5,6 @@ from ensemble_plugins.detection.host import mmcv_ops
 
 mmcv_ops.provide()  # before anything imports mmcv.ops
 
-from ensemble_plugins.detection import former_paths
 from ensemble_plugins.detection.acf import ACFDetector
 from ensemble_plugins.detection.backbone import TimmBackbone
 from ensemble_plugins.detection.data import aflw  # noqa: F401
@@ -28,8 +27,6 @@ from ensemble_plugins.detection.heads import (
     GridRTMDetHead,
 )
 from ensemble_plugins.detection.host import channels_last, compiled_ops, loaders  # noqa: F401
-
-former_paths.install()
 
 __all__ = [
     "ACFDetector",

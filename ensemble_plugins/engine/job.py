@@ -1,49 +1,117 @@
-"""All that the engine knows of a job. Each adapter's ``job`` module implements it."""
+"""All that the engine knows of a job. Each adapter's ``runner/job.py`` implements it."""
 
-import re
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from matplotlib.figure import Figure
 from mmengine import Config
-from PIL import Image
 from torch import Tensor, nn
 
-from ensemble_plugins.engine.checkpoint import Checkpoint
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.config.stored import described
+from ensemble_plugins.engine.deploy.predictions import Predictor
 
-_COSTS = {"correlation", "error", "flops", "loss", "miss", "nll", "parameters", "seconds"}
-
-
-def lower_is_better(metric: str) -> bool:
-    """Whether a key of ``metrics.json`` is a cost, such as ``nll``, and not a rate of success."""
-    return not _COSTS.isdisjoint(re.split("[^a-z]", metric.lower()))
+Loader = dict[str, Any]
+"""The settings of a data loader, as under a config's ``train_dataloader``."""
 
 
-class Job(Protocol):
-    METRIC: str
+class Job(ABC):
+    metric: str
     """The headline key of ``metrics.json``, unless the config sets ``metric``."""
+    new_layers: tuple[str, ...] = ()
+    """Prefixes of the weights that start at random, and so cannot be averaged across starts."""
+    config_keys: frozenset[str] = frozenset()
+    """Which of ``calibrate`` and ``merge.bagging`` a config of this job may set."""
 
-    @property
-    def merging(self) -> Any:
-        """The module with the functions that ``engine/merger.py`` lists."""
+    # Data and configs
 
+    @abstractmethod
     def write_demo_data(self, folder: Path) -> None:
         """Write a small data set of images that ship inside a dependency."""
 
+    @abstractmethod
     def configure(self, config: Config, trained: Checkpoint | None) -> None:
         """Fill in what follows from the training data, or from ``trained`` for a test."""
 
+    def set_class_folders(self, config: Config, which: str) -> None:
+        raise ValueError("--classes is for folders of labelled images: a detector's are annotated")
+
+    def given_parts(self, config: Config) -> set[str]:
+        """Return which of ``train``, ``val`` and ``test`` the user's own data has, if known."""
+        return set()
+
+    def loader_for(self, checkpoint: Checkpoint, loader: Loader) -> Loader:
+        """Return the loader with its images prepared as the checkpoint's model expects."""
+        return loader
+
+    def batch_norm_loader(self, config: Config) -> tuple[Loader, str]:
+        """Return the loader on which batch norm is measured, and the model's ``mode`` for it."""
+        return config.train_dataloader, "loss"
+
+    # Models
+
+    @abstractmethod
+    def load_model(self, checkpoint: Checkpoint) -> Any:
+        """Return the Runner's model with the checkpoint's weights, in eval mode."""
+
+    def import_checkpoint(
+        self, checkpoint: Checkpoint, config: Config | None, data: Path | None, class_folders: str
+    ) -> Checkpoint:
+        """Return bare weights, or another trainer's checkpoint, as one that holds its config."""
+        if config is None:
+            raise ValueError(f"{checkpoint.path} does not say which model it is: pass --config")
+        if data is not None:
+            self.configure(config, None)
+        return described(checkpoint, config, checkpoint.state_dict, dataset_meta={"classes": []})
+
+    def student_config(self, config: Config, member: Checkpoint) -> Config:
+        """Return the config that goes on training ``member`` on the data of ``config``."""
+        return Config({**config.to_dict(), "model": member.config["model"], "load_from": None})
+
+    @abstractmethod
+    def combine(self, outputs: Sequence[list[Any]]) -> list[Any]:
+        """Turn each model's ``test_step`` result for one batch into their true ensemble's."""
+
+    @abstractmethod
+    def teach(self, student: Any, teachers: Sequence[Any], **settings: Any) -> None:
+        """Make the student's loss distil from these models."""
+
+    def calibrate(self, checkpoint: Checkpoint, given: float | list[Any]) -> Checkpoint:
+        """Fold in a temperature: the given one, or the best for these ``test_step`` results."""
+        raise NotImplementedError
+
+    def without_branches(self, config: Config) -> Config:
+        """Return the config of one branch, where the config's model is a TreeNet."""
+        return config
+
+    def split_branches(self, checkpoint: Checkpoint) -> list[Checkpoint]:
+        """Return a TreeNet's branches, or else the one model."""
+        return [checkpoint]
+
+    def grow_branches(self, checkpoint: Checkpoint, config: Config) -> Checkpoint:
+        """Return the config's TreeNet, if it has one, with every branch started from one model."""
+        return checkpoint
+
+    # Deploying
+
+    @abstractmethod
     def deployed(self, checkpoint: Checkpoint) -> tuple[nn.Module, Tensor]:
         """Return the network as it is deployed, and a batch of inputs to it."""
 
+    @abstractmethod
     def export(self, checkpoint: Checkpoint, folder: Path) -> float:
         """Write what the host loads, load it back, and return the largest change in output."""
 
-    def predictor(
-        self, source: Checkpoint | Path, device: str
-    ) -> Callable[[Image.Image], dict[str, Any]]:
+    def export_boxes(self, checkpoint: Checkpoint, path: Path) -> float:
+        """Write an ONNX model from an image to boxes, and return how far it is from ours."""
+        raise ValueError(f"--onnx-boxes is for a detector: use --onnx for {checkpoint.path}")
+
+    @abstractmethod
+    def predictor(self, source: Checkpoint | Path, device: str) -> Predictor:
         """Return a function from an upright image to its record. A path is an export's folder."""
 
+    @abstractmethod
     def pictures(self, details: dict[str, Any]) -> dict[str, Figure]:
         """Draw titled figures from the ``details`` that the job's metric left for each arm."""

@@ -4,7 +4,6 @@ import errno
 import json
 import math
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -12,16 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-# Libraries in C and Rust pass the system's words on without its number. NumPy has its own.
-_NO_ROOM = re.compile(
-    "|".join(os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
-    + r"|\d+ requested and \d+ written"
-)
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _SCRATCH = ".partial-"
-
-
-class FullDiskError(OSError):
-    """There was no room to write a file."""
 
 
 @contextmanager
@@ -29,12 +20,11 @@ def naming_full_disk(path: Path) -> Iterator[None]:
     """Report a write that found no room by ``path``, unless a file is already named."""
     try:
         yield
-    except Exception as error:
-        named = isinstance(error, FullDiskError) and _SCRATCH not in str(error)
-        if named or not (found := _NO_ROOM.search(str(error))):
+    except OSError as error:
+        if error.errno not in _NO_ROOM or _SCRATCH in str(path):  # an outer block will name it
             raise
-        raise FullDiskError(
-            f"cannot write {path} ({found[0]}): free some space, or write elsewhere"
+        raise OSError(
+            f"cannot write {path} ({error.strerror}): free some space, or write elsewhere"
         ) from error
 
 

@@ -1,5 +1,6 @@
 """Progress on standard error: a bar on a terminal, plain lines elsewhere."""
 
+import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -11,6 +12,12 @@ from rich.console import Console
 
 T = TypeVar("T")
 SECONDS_BETWEEN_LINES = 15
+
+
+def say(text: str) -> None:
+    """Print a line on standard error. Under ``torchrun``, only the first rank does."""
+    if os.environ.get("RANK", "0") == "0":
+        print(text, file=sys.stderr)
 
 
 class Progress:

@@ -9,8 +9,9 @@ _ROOT = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.pa
 
 
 def shipped_configs() -> dict[str, Path]:
-    paths = sorted(_ROOT.glob("[!_]*/[!_]*.py"))
-    return {f"{path.parent.name}/{path.stem}": path for path in paths}
+    """Return each config by its name, ``job/stem``, whichever subfolder holds it."""
+    paths = _ROOT.glob("[!_]*/**/[!_]*.py")
+    return dict(sorted((f"{p.relative_to(_ROOT).parts[0]}/{p.stem}", p) for p in paths))
 
 
 def describe(config: Path) -> str:

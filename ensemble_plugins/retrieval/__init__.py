@@ -1,6 +1,6 @@
 """Boosted embedding ensembles (BIER) for pytorch-metric-learning and faiss."""
 
-from ensemble_plugins.retrieval.aliases import provide_aliases
+from ensemble_plugins.retrieval.host.substitution import allow_in_cross_batch_memory
 from ensemble_plugins.retrieval.losses.bier import BIERLoss
 from ensemble_plugins.retrieval.losses.boosted import BoostedLoss
 from ensemble_plugins.retrieval.losses.distillation import SimilarityDistillationLoss
@@ -16,9 +16,7 @@ from ensemble_plugins.retrieval.network.trunk import MultiDepthTrunk
 from ensemble_plugins.retrieval.search.calculator import RecallCalculator
 from ensemble_plugins.retrieval.search.evaluation import evaluate
 from ensemble_plugins.retrieval.search.gallery import Gallery
-from ensemble_plugins.retrieval.substitution import allow_in_cross_batch_memory
 
-provide_aliases()
 allow_in_cross_batch_memory(BIERLoss, BinomialDevianceLoss, BoostedLoss, SquaredContrastiveLoss)
 
 __all__ = [

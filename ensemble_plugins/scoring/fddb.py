@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from ensemble_plugins.io.boxes import check_inside
-from ensemble_plugins.io.fddb import bounding_boxes, read_detections, read_folds
+from ensemble_plugins.io.boxes.records import check_inside
+from ensemble_plugins.io.faces.fddb import bounding_boxes, read_detections, read_folds
 from ensemble_plugins.io.images import image_size
 
 FALSE_POSITIVE_COUNTS = (50, 100, 284, 500)

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from ensemble_plugins.core.checks import check_weight
-from ensemble_plugins.io.pascal import read_annotations, read_detections
+from ensemble_plugins.io.faces.pascal import read_annotations, read_detections
 from ensemble_plugins.scoring.boxes import average_precision, judge, nearest_boxes
 
 _BOTH_EDGES = np.array([0, 0, 1, 1])  # the protocol counts both edge pixels of a box

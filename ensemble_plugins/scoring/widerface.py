@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from ensemble_plugins.io.faces.scored import check_scored, read_region
 from ensemble_plugins.io.images import require_folder
 from ensemble_plugins.io.matlab import read_variables
 from ensemble_plugins.io.rows import read_records
-from ensemble_plugins.io.scored import check_scored, read_region
 from ensemble_plugins.scoring.boxes import average_precision, judge, nearest_boxes
 
 _THRESHOLDS = 1 - np.arange(1, 1001) / 1000

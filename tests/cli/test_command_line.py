@@ -1,6 +1,7 @@
 import pytest
 
-from ensemble_plugins.engine.config import baseline_of, load_config
+from ensemble_plugins.engine.config.editing import baseline_of
+from ensemble_plugins.engine.config.loading import load_config
 from ensemble_plugins.io.shipped import shipped_configs
 
 HOSTS = {"timm", "pytorch_metric_learning", "faiss", "mmengine", "mmcv", "mmdet"}

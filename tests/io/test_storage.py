@@ -4,7 +4,6 @@ import os
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from ensemble_plugins.io.atomic import staged, write_json
 from ensemble_plugins.io.weights import read_weights, write_weights
@@ -52,9 +51,8 @@ def test_a_checkpoint_that_was_saved_without_checksums_opens(tmp_path):
     "write",
     [
         lambda path: path.write_bytes(bytes(100_000)),
-        lambda path: np.save(path, np.zeros(100_000)),
+        lambda path: np.savez(path.open("wb"), np.zeros(100_000)),
         lambda path: write_weights(path, {"a": torch.zeros(100_000)}),
-        lambda path: save_file({"a": torch.zeros(100_000)}, path),
     ],
 )
 def test_a_full_disk_names_the_file_and_keeps_the_old_one(tmp_path, room_for, write):

@@ -1,6 +1,6 @@
 import pytest
 
-from ensemble_plugins.retrieval.gallery import update_index
+from ensemble_plugins.api.galleries import update_index
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ensemble_plugins.io.pascal import read_detections
-from ensemble_plugins.io.scored import MAX_BOX_DETECTIONS
+from ensemble_plugins.io.faces.pascal import read_detections
+from ensemble_plugins.io.faces.scored import MAX_BOX_DETECTIONS
 from ensemble_plugins.scoring.boxes import nearest_boxes, nearest_objects, overlaps
 
 TRUTH = "a.jpg 0 0 19 19\na.jpg 50 50 69 69 1\nb 0 0 39 39\nb 60 60 69 69\nc\n"

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ensemble_plugins.core.partition import covered_spans
 from ensemble_plugins.detection.acf.channels import CELL, FACE, WINDOW, ChannelSampler
 from ensemble_plugins.detection.acf.shapes import ASPECT
 
@@ -18,10 +19,9 @@ def noise_windows(count: int = 64) -> Tensor:
 def erase(windows: Tensor, fillings: Tensor, chance: float) -> Tensor:
     """Replace a rectangle, a tenth to a half of the face's box, in a share of the windows."""
     lot, share, shape, *place = torch.rand(5, len(windows), 1)
-    sides = (0.1 + 0.4 * share) ** torch.stack([shape, 1 - shape])
-    start = torch.stack(place) * (1 - sides)
+    start, end = map(torch.stack, zip(*covered_spans(0.1 + 0.4 * share, shape, place), strict=True))
     cells = torch.arange(WINDOW) - (WINDOW - 1) / 2
     in_box = torch.stack([cells / FACE, cells / (ASPECT * FACE)])[:, None] + 0.5
-    rows, columns = (start <= in_box) & (in_box < start + sides) & (lot < chance)
+    rows, columns = (start <= in_box) & (in_box < end) & (lot < chance)
     filling = fillings[torch.randint(len(fillings), (len(windows),))]
     return torch.where(rows[:, None, :, None] & columns[:, None, None], filling, windows)

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from ensemble_plugins.detection.acf.channels import CHANNELS
 from ensemble_plugins.detection.export import stock
 from ensemble_plugins.detection.export.folder import write_export
-from ensemble_plugins.engine.checkpoint import Checkpoint
-from ensemble_plugins.engine.export import largest_difference
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.deploy.export import largest_difference
 
 
 def is_face_detector(checkpoint: Checkpoint) -> bool:

@@ -18,7 +18,7 @@ from ensemble_plugins.detection.acf import pictures, shapes
 from ensemble_plugins.detection.acf.channels import CHANNELS, FACE, WINDOW, ChannelSampler
 from ensemble_plugins.detection.acf.detector import ACFDetector
 from ensemble_plugins.detection.acf.loss import cell_scores
-from ensemble_plugins.engine.workdir import PICTURES
+from ensemble_plugins.engine.workdir.files import PICTURES
 from ensemble_plugins.io.atomic import staged
 
 _MOST_FACES = 1000

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 from mmdet.registry import DATASETS
 
 from ensemble_plugins.detection.data.dataset import SplitDataset, face_record
-from ensemble_plugins.io.aflw import read_aflw
-from ensemble_plugins.io.box_folders import cut_split
+from ensemble_plugins.io.boxes.folders import cut_split
+from ensemble_plugins.io.faces.aflw import read_aflw
 
 
 @DATASETS.register_module()

@@ -9,9 +9,9 @@ from mmdet.registry import DATASETS
 from mmengine import Config
 
 from ensemble_plugins.detection.data.records import Record, boxes_of, records_of, wanted_of
-from ensemble_plugins.engine.config import nested_dicts
-from ensemble_plugins.io.boxes import check_inside, checked_size
-from ensemble_plugins.io.fddb import bounding_boxes
+from ensemble_plugins.engine.config.editing import nested_dicts
+from ensemble_plugins.io.boxes.records import check_inside, checked_size
+from ensemble_plugins.io.faces.fddb import bounding_boxes
 
 
 def check_placed(records: Sequence[Record]) -> None:

@@ -13,8 +13,8 @@ from mmdet.datasets import BaseDetDataset
 from ensemble_plugins.core.checks import check_choice
 from ensemble_plugins.detection.data.checks import check_placed, require_boxes
 from ensemble_plugins.detection.data.records import records_of
-from ensemble_plugins.engine.data import SPLITS
-from ensemble_plugins.io.fddb import bounding_boxes
+from ensemble_plugins.engine.data.images import SPLITS
+from ensemble_plugins.io.faces.fddb import bounding_boxes
 from ensemble_plugins.io.images import image_size, read_image
 
 _THIN = 32  # an image whose sides differ more is tried before training, as it may scale to nothing

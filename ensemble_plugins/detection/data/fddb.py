@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from mmdet.registry import DATASETS
 
 from ensemble_plugins.detection.data.dataset import SplitDataset, face_record
-from ensemble_plugins.io.fddb import fold_file, read_folds
+from ensemble_plugins.io.faces.fddb import fold_file, read_folds
 
 FOLDS = {
     "trainval": range(1, 9),

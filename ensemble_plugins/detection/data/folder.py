@@ -6,8 +6,8 @@ from typing import Any
 from mmdet.registry import DATASETS
 
 from ensemble_plugins.detection.data.dataset import SplitDataset
-from ensemble_plugins.io.box_folders import read_box_folder, split_of
-from ensemble_plugins.io.boxes import checked_size
+from ensemble_plugins.io.boxes.folders import read_box_folder, split_of
+from ensemble_plugins.io.boxes.records import checked_size
 from ensemble_plugins.io.images import such_as
 
 

@@ -3,6 +3,7 @@
 import cv2
 import numpy as np
 
+from ensemble_plugins.core.partition import covered_spans
 from ensemble_plugins.scoring.boxes import shared_areas
 
 PLACEMENTS = ("inside", "side")
@@ -18,9 +19,7 @@ def part_slices(
     is a strip along one edge.
     """
     shape, *place = draws.round() if placement == "side" else draws
-    sides = share ** np.array([shape, 1 - shape])
-    start = place * (1 - sides)
-    corners = box[:2] + np.stack([start, start + sides]) * (box[2:] - box[:2])
+    corners = box[:2] + np.array(covered_spans(share, shape, place)).T * (box[2:] - box[:2])
     (left, top), (right, bottom) = corners.round().astype(int).clip(min=0)
     return slice(top, bottom), slice(left, right)
 

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 from mmdet.registry import DATASETS
 
 from ensemble_plugins.detection.data.dataset import SplitDataset
-from ensemble_plugins.io.box_folders import cut_split
+from ensemble_plugins.io.boxes.folders import cut_split
+from ensemble_plugins.io.faces.widerface import OCCLUSION_LEVELS, part_file, read_widerface
 from ensemble_plugins.io.images import image_size
-from ensemble_plugins.io.widerface import OCCLUSION_LEVELS, part_file, read_widerface
 
 
 @DATASETS.register_module()

@@ -20,9 +20,9 @@ from ensemble_plugins.detection.data.records import Record, boxes_of, records_of
 from ensemble_plugins.detection.data.widerface import WIDERFaceTextDataset
 from ensemble_plugins.detection.evaluation.found import Found
 from ensemble_plugins.detection.evaluation.recall import recall_by_level, roc_of
-from ensemble_plugins.io.cofw import COFWFace, read_cofw
+from ensemble_plugins.io.faces.cofw import COFWFace, read_cofw
+from ensemble_plugins.io.faces.widerface import OCCLUSION_LEVELS
 from ensemble_plugins.io.progress import track
-from ensemble_plugins.io.widerface import OCCLUSION_LEVELS
 from ensemble_plugins.scoring.fddb import ROC
 
 _WIDERFACE_MIN_SIZE = 32

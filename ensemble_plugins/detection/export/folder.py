@@ -2,14 +2,13 @@
 
 import re
 from pathlib import Path
-from pprint import pformat
 from typing import Any
 
 from torch import Tensor
 
 import ensemble_plugins
-from ensemble_plugins.engine.checkpoint import FORMAT_VERSION, Checkpoint
-from ensemble_plugins.engine.config import nested_dicts
+from ensemble_plugins.engine.checkpoints.checkpoint import FORMAT_VERSION, Checkpoint, config_text
+from ensemble_plugins.engine.config.editing import nested_dicts
 from ensemble_plugins.io.weights import write_weights
 
 WEIGHTS = "model.pth"
@@ -56,12 +55,8 @@ def _code_for(model: dict[str, Any]) -> dict[str, str]:
 
 
 def _as_text(config: dict[str, Any], imports: list[str], optional: bool) -> str:
-    if imports:
-        config = {
-            "custom_imports": {"imports": imports, "allow_failed_imports": optional},
-            **config,
-        }
-    return "".join(f"{key} = {pformat(value, sort_dicts=False)}\n" for key, value in config.items())
+    custom = {"custom_imports": {"imports": imports, "allow_failed_imports": optional}}
+    return config_text(custom | config if imports else config)
 
 
 def write_export(
@@ -77,10 +72,7 @@ def write_export(
         (folder / name).write_text(text, encoding="utf-8")
     # The config inside the weights cannot know their folder, so it takes whatever is at hand.
     at_hand = ["ensemble_plugins.detection" if name == _ACF else name for name in modules[1:]]
-    meta: dict[str, Any] = {
-        "cfg": _as_text(config, at_hand, optional=True),
-        "format_version": FORMAT_VERSION,
-    }
-    meta["dataset_meta"] = {"classes": classes}
+    text = _as_text(config, at_hand, optional=True)
+    meta = {"cfg": text, "format_version": FORMAT_VERSION, "dataset_meta": {"classes": classes}}
     write_weights(folder / WEIGHTS, {"meta": meta, "state_dict": weights})
     return Checkpoint.read(folder / WEIGHTS)

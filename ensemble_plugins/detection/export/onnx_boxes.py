@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ensemble_plugins.detection.export import stock
 from ensemble_plugins.detection.export.onnx_graphs import Detect, Prepare
 from ensemble_plugins.detection.heads import STOCK_HEADS
-from ensemble_plugins.engine.checkpoint import Checkpoint
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 
 _BETWEEN = ["pixels", "limits", "factors"]
 _OUTPUTS = ["boxes", "scores", "labels"]

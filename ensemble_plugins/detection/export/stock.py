@@ -16,8 +16,8 @@ from torch import Tensor
 
 from ensemble_plugins.detection.data.dataset import naming_shape, with_image
 from ensemble_plugins.detection.heads import STOCK_HEADS
-from ensemble_plugins.engine.checkpoint import Checkpoint
-from ensemble_plugins.engine.config import nested_dicts
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.config.editing import nested_dicts
 
 VISUALIZER = {
     "type": "DetLocalVisualizer",
@@ -49,7 +49,7 @@ def _model_config(checkpoint: Checkpoint) -> dict[str, Any]:
     for node in nested_dicts(model):
         node.pop("init_cfg", None)  # the weights come from the checkpoint
         if str(node.get("type")).endswith("TimmBackbone") and node.get("model_kwargs"):
-            from ensemble_plugins.engine.networks import without_sources  # imports timm
+            from ensemble_plugins.engine.runner.networks import without_sources  # imports timm
 
             node["model_kwargs"] = without_sources(node)["model_kwargs"]
         node.pop("pretrained", None)

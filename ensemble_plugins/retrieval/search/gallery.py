@@ -20,9 +20,9 @@ from ensemble_plugins.io.images import expand_images, upright_rgb
 from ensemble_plugins.retrieval.search.store import INDEX, MANIFEST, MODEL, Manifest, updating
 
 if TYPE_CHECKING:
+    from ensemble_plugins.retrieval.runner.checkpoints import Encoder
     from ensemble_plugins.retrieval.search.index import Searcher
     from ensemble_plugins.retrieval.search.update import Update
-    from ensemble_plugins.retrieval.trained import Encoder
 
 Source = str | os.PathLike[str]
 
@@ -207,8 +207,8 @@ class Gallery:
         return snapshot
 
     def _load_model(self, manifest: Manifest) -> "Encoder":
-        from ensemble_plugins.engine.checkpoint import Checkpoint
-        from ensemble_plugins.retrieval.trained import Encoder, with_stock_normalisation
+        from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+        from ensemble_plugins.retrieval.runner.checkpoints import Encoder, with_stock_normalisation
 
         checkpoint = Checkpoint.read(manifest.file(self.index_dir, MODEL))
         if manifest.stock_normalisation and (stock := with_stock_normalisation(checkpoint)):

@@ -1,6 +1,6 @@
 """A gallery on disk: generations that never change, and a manifest that names the current one."""
 
-import hashlib
+import io
 import json
 import re
 import shutil
@@ -17,17 +17,13 @@ import numpy as np
 from filelock import FileLock
 
 from ensemble_plugins.io.atomic import staged, write_json
+from ensemble_plugins.io.digests import file_digest
 
 FORMAT_VERSION = 2
 MANIFEST, _LOCK = "manifest.json", ".lock"
 MODEL, VECTORS, INDEX = "model.pth", "vectors.npy", "index.faiss"
 _GENERATION = re.compile("[0-9a-f]{32}")
 _MOST_KEPT = 3
-
-
-def digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _labels_of_version_1(names: list[str]) -> dict[str, str]:
@@ -104,7 +100,7 @@ class Manifest:
 
     def file(self, index_dir: Path, name: str) -> Path:
         path = index_dir / self.generation / name
-        if not path.is_file() or digest(path) != self.files.get(name):
+        if not path.is_file() or file_digest(path) != self.files.get(name):
             raise ValueError(f"{path} is missing or damaged: run `index` into a new folder")
         return path
 
@@ -165,9 +161,10 @@ def commit(
     with staged(index_dir / generation) as scratch:
         scratch.mkdir()
         shutil.copyfile(model, scratch / MODEL)
-        np.save(scratch / VECTORS, vectors)
+        np.save(buffer := io.BytesIO(), vectors)  # NumPy's own writer hides why a write failed
+        (scratch / VECTORS).write_bytes(buffer.getbuffer())
         (scratch / INDEX).write_bytes(index.data)
-        files = {path.name: digest(path) for path in sorted(scratch.iterdir())}
+        files = {path.name: file_digest(path) for path in sorted(scratch.iterdir())}
         if files[MODEL] != new.files[MODEL]:
             raise ValueError(f"{model} changed while the images were embedded: run `index` again")
     kept, staying = _restorable(index_dir, old) if old else {}, set(new.images.values())

@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from ensemble_plugins.io.digests import file_digest
 from ensemble_plugins.io.images import file_identity, require_images
-from ensemble_plugins.retrieval.data.catalogue import (
+from ensemble_plugins.retrieval.search import store
+from ensemble_plugins.retrieval.search.catalogue import (
     Catalogue,
     images_of,
     is_listing,
     read_catalogue,
 )
-from ensemble_plugins.retrieval.search import store
 from ensemble_plugins.retrieval.search.index import build_index, refill_index
 from ensemble_plugins.retrieval.search.store import INDEX, MANIFEST, MODEL, Manifest
 
@@ -49,7 +50,7 @@ class Update:
 
     def put(self, name: str, path: Path, label: str | None) -> None:
         """Add or replace an image. One that has a label keeps it, unless it is given another."""
-        self.images[name] = store.digest(path)
+        self.images[name] = file_digest(path)
         if label is not None:
             self.labels[name] = label
 

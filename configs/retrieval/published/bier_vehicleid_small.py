@@ -1,0 +1,7 @@
+"""VehicleID, for a GPU: tested on 800 vehicles, with one gallery image each."""
+
+_base_ = "../../_base_/retrieval_full.py"
+
+train_dataloader = dict(dataset=dict(layout="vehicleid_small"))
+test_dataloader = dict(dataset=dict(layout="vehicleid_small"))
+test_evaluator = dict(ks=(1, 5))

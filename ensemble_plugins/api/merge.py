@@ -1,0 +1,88 @@
+"""``merge`` for checkpoints, and ``distil`` for a user's own training loop."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ensemble_plugins.api.runs import Options, Results
+
+
+def distil(student: nn.Module, teachers: Sequence[nn.Module], **settings: Any) -> Any:
+    """Return a timm training task in which ``student`` learns from ``teachers``.
+
+    ``ensemble_plugins.classification.ensemble.distillation.distil`` lists the ``settings``.
+    """
+    from ensemble_plugins.classification.ensemble import distillation
+
+    return distillation.distil(student, teachers, **settings)
+
+
+def merge(
+    checkpoints: Sequence[str | Path],
+    *,
+    work_dir: str | Path,
+    data: str | Path | None = None,
+    config: str | Path | None = None,
+    method: str = "auto",
+    cfg_options: Options = (),
+    classes: str | None = None,
+    overwrite: bool = False,
+    device: str | None = None,
+) -> Results:
+    """Merge trained models into ``final.pth`` in ``work_dir``, and return the metrics.
+
+    With ``data``, the result is at least as good on its validation split as the best of them.
+    """
+    from mmengine import Config
+
+    from ensemble_plugins.api.jobs import job_named
+    from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+    from ensemble_plugins.engine.config.editing import set_data_root
+    from ensemble_plugins.engine.config.errors import config_errors
+    from ensemble_plugins.engine.config.loading import apply_options, load_config
+    from ensemble_plugins.engine.config.stored import recipe_of
+    from ensemble_plugins.engine.merge import members_of, merge
+    from ensemble_plugins.engine.run import Run
+    from ensemble_plugins.engine.runner.devices import choose_device, join_ranks
+    from ensemble_plugins.engine.runner.process import left_as_it_was
+    from ensemble_plugins.io.atomic import naming_full_disk
+    from ensemble_plugins.io.formats import job_of
+
+    if isinstance(checkpoints, str | Path) or not checkpoints:
+        raise ValueError(f"give a list of checkpoints, got {checkpoints!r}")
+    folder, device, data = Path(work_dir), choose_device(device), Path(data) if data else None
+    with left_as_it_was(), naming_full_disk(folder):
+        read = [Checkpoint.read(path) for path in checkpoints]
+        recipe = load_config(str(config), cfg_options) if config else None
+        jobs = [job_of(item.content, item.config) or (recipe and recipe.job) for item in read]
+        wanted = str(recipe.job if recipe else jobs[0])
+        for item, name in zip(read, jobs, strict=True):
+            if not name:
+                raise ValueError(f"{item.path} does not say which model it is: pass --config")
+            if name != wanted:
+                raise ValueError(f"{item.path} is a {name} model: merge it apart from {wanted}")
+        job = job_named(wanted)
+        join_ranks(device, ((recipe or {}).get("env_cfg") or {}).get("dist_cfg"))
+
+        def attach(settings: Config) -> Config:
+            if classes is not None:
+                job.set_class_folders(settings, classes)
+            if data is not None:
+                set_data_root(settings, data)
+            return settings
+
+        recipe = recipe and attach(recipe)
+        with config_errors():
+            given = recipe, data, classes or "top"
+            members = members_of(
+                job, [c if c.config else job.import_checkpoint(c, *given) for c in read]
+            )
+        if data is not None and recipe is None:
+            apply_options(recipe := recipe_of(members[0], wanted), cfg_options)
+            attach(recipe)
+        elif cfg_options and recipe is None:
+            raise ValueError("--cfg-options has nothing to change without --data or --config")
+        run = Run(job, recipe or Config(), folder, device, overwrite=overwrite)
+        return Results(merge(run, members, method, has_data=data is not None), folder)

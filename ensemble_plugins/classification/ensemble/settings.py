@@ -1,0 +1,139 @@
+"""The keywords of ``wrap`` and of ``timm.create_model("ensemble_...")``."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+from ensemble_plugins.core.checks import MAX_MEMBERS, check_choice, check_count, check_weight
+
+DEFAULT_DIVERSITY_WEIGHTS = {
+    "activation": 1.0,
+    "adversarial": 1.0,
+    "disagreement": 0.05,
+    "negative_correlation": 0.1,
+    "absolute_correlation": 0.1,
+    "none": 0.0,
+}
+OBJECTIVES = ("independent", "mean_logits", "mean_probabilities", "multiple_choice", "distillation")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of ``wrap`` and of ``timm.create_model("ensemble_<name>")``.
+
+    Args:
+        members: how many slices of the last hidden layer, or branches, from 1 to 64.
+        shares: each member's relative width. Equal by default.
+        overlap: widens each member's slice by this fraction of its width.
+        diversity: ``"activation"``, ``"adversarial"``, ``"disagreement"`` (DivLoss),
+            ``"negative_correlation"``, ``"absolute_correlation"`` or ``"none"``.
+        diversity_weight: by default 1 for the first two, 0.05 for DivLoss and otherwise 0.1.
+        diversity_scaling: ``"relative"``, or the published ``"raw"``, which needs a weight.
+        diversity_layers: names of earlier layers that get the diversity loss too.
+        supervised_layers: names of earlier layers whose members get classifiers of their own.
+        supervision_weight: the weight of those classifiers' loss.
+        objective: ``"independent"``, ``"mean_logits"``, ``"mean_probabilities"``,
+            ``"multiple_choice"`` or ``"distillation"`` (ONE).
+        ensemble_weight: the weight of an extra loss on the mean logits.
+        top_k: in multiple choice learning, how many members each image trains.
+        temperature: for ``"distillation"`` and for windows.
+        branch_after: makes a TreeNet. A layer's name, ``"input"``, ``"early"`` or ``"late"``.
+        branch_init: ``"perturbed"``, ``"random"`` or ``"copy"``.
+        bagging: trains each member on a bootstrap sample. The task then needs ``sample_ids``.
+        window_layer: the name of a layer whose feature map is cut into windows.
+        window_side: a window's side, as a fraction of the map's.
+        window_weight: the weight of the windows' loss.
+    """
+
+    members: int = 4
+    shares: Sequence[float] | None = None
+    overlap: float = 0.0
+    diversity: str = "activation"
+    diversity_weight: float | None = None
+    diversity_scaling: str = "relative"
+    diversity_layers: Sequence[str] = ()
+    supervised_layers: Sequence[str] = ()
+    supervision_weight: float = 0.5
+    objective: str = "independent"
+    ensemble_weight: float = 0.0
+    top_k: int = 1
+    temperature: float = 3.0
+    branch_after: str | None = None
+    branch_init: str = "perturbed"
+    bagging: bool = False
+    window_layer: str | None = None
+    window_side: float = 0.5
+    window_weight: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name in ("diversity_layers", "supervised_layers"):
+            if isinstance(getattr(self, name), str):  # one name, as a command line gives it
+                object.__setattr__(self, name, (getattr(self, name),))
+        check_count("members", self.members, MAX_MEMBERS)
+        check_count("top_k", self.top_k, self.members)
+        check_choice("diversity", self.diversity, DEFAULT_DIVERSITY_WEIGHTS)
+        check_choice("diversity_scaling", self.diversity_scaling, ("relative", "raw"))
+        check_choice("objective", self.objective, OBJECTIVES)
+        check_choice("branch_init", self.branch_init, ("perturbed", "random", "copy"))
+        check_weight("diversity_weight", self.weight_of_diversity)
+        weights = "ensemble_weight", "supervision_weight", "window_weight"
+        for name in ("overlap", *weights, "temperature", "window_side"):
+            check_weight(name, getattr(self, name))
+        faults = {
+            "temperature must be above 0": self.temperature == 0,
+            f"window_side must be above 0 and below 1, got {self.window_side}": (
+                not 0 < self.window_side < 1
+            ),
+            "windows share what branches would copy: drop window_layer or branch_after": (
+                self.window_layer and self.branch_after
+            ),
+            f"shares must hold {self.members} numbers, one for each member, got {self.shares}": (
+                self.shares is not None and len(self.shares) != self.members
+            ),
+            "shares and overlap divide the last layer: drop them, or drop branch_after": (
+                self.branch_after and (self.shares or self.overlap)
+            ),
+            'diversity_scaling="raw" has no default weight: give diversity_weight': (
+                self.diversity_scaling == "raw" and self.diversity_weight is None
+            ),
+            f"bagging needs a loss for each member, which {self.objective!r} lacks: drop one": (
+                self.bagging and self.objective.startswith("mean_")
+            ),
+        }
+        for message, applies in faults.items():
+            if applies:
+                raise ValueError(message)
+
+    @property
+    def weight_of_diversity(self) -> float:
+        weight = self.diversity_weight
+        return DEFAULT_DIVERSITY_WEIGHTS[self.diversity] if weight is None else weight
+
+    @property
+    def earlier_layers(self) -> list[str]:
+        return list(dict.fromkeys([*self.diversity_layers, *self.supervised_layers]))
+
+    def supervises(self, layer: str) -> bool:
+        """Whether an earlier layer gets member classifiers. Some diversity losses need them."""
+        on_logits = self.diversity not in ("activation", "adversarial", "none")
+        return layer in self.supervised_layers or on_logits
+
+    @property
+    def member_shares(self) -> Sequence[float]:
+        return self.shares or [1] * self.members
+
+    @property
+    def why_not_foldable(self) -> str | None:
+        if self.objective == "mean_probabilities":
+            return (
+                "this ensemble averages probabilities, which no linear layer can do: deploy it as "
+                'it is, or train with objective="independent" or "mean_logits"'
+            )
+        if self.branch_after and self.objective != "distillation":
+            return (
+                "a TreeNet's branches are separate networks, so it does not fold: deploy it as it "
+                'is, take one branch with extract_branch, or train with objective="distillation"'
+            )
+        return None
+
+
+KEYWORDS = tuple(field.name for field in fields(Settings))

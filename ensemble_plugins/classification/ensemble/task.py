@@ -1,0 +1,139 @@
+"""The training step of an ensemble, as a timm task."""
+
+from typing import Any
+
+import torch
+from timm.task import ClassificationTask
+from torch import Tensor, nn
+
+from ensemble_plugins.classification.ensemble.head import LAST_LAYER, head_of, run_for_terms
+from ensemble_plugins.classification.ensemble.members import Terms
+from ensemble_plugins.classification.ensemble.settings import Settings
+from ensemble_plugins.core import objectives
+
+STATE_VERSION = 1
+_PREFIX = "ensemble."
+
+
+def _objective(
+    settings: Settings,
+    terms: Terms,
+    criterion: objectives.Criterion,
+    target: Tensor,
+    sample_ids: Tensor | None,
+) -> Tensor:
+    members = terms.members
+    if settings.objective == "mean_logits":
+        return criterion(members.mean(0), target)
+    if settings.objective == "mean_probabilities":
+        return criterion(objectives.log_mean_probability(members), target)
+    counts = total = None
+    if settings.objective == "multiple_choice":
+        counts = objectives.best_members(members, target, settings.top_k)
+        total = settings.top_k * len(target)
+    if settings.bagging:
+        if sample_ids is None:
+            raise ValueError(
+                "bagging must know which image is which: pass sample_ids to the task, or train "
+                "with `ensemble-plugins train`"
+            )
+        drawn = objectives.bootstrap_counts(sample_ids, settings.members)
+        counts, total = drawn if counts is None else counts * drawn, None
+    loss = objectives.member_loss(criterion, members, target, counts, total)
+    if terms.votes is not None:
+        teacher = (terms.votes.T[..., None] * members).sum(0)
+        loss = loss + criterion(teacher, target) / settings.members
+        loss = loss + objectives.distillation_loss(members, teacher, settings.temperature)
+    return loss
+
+
+def ensemble_losses(
+    model: nn.Module,
+    criterion: objectives.Criterion,
+    images: Tensor,
+    target: Tensor,
+    sample_ids: Tensor | None = None,
+) -> dict[str, Tensor]:
+    head, terms = head_of(model), run_for_terms(model, images)
+    settings, (members, _, classes) = head.settings, terms.members.shape
+    loss = objective = _objective(settings, terms, criterion, target, sample_ids)
+    if settings.ensemble_weight:
+        loss = loss + settings.ensemble_weight * criterion(terms.members.mean(0), target)
+    if terms.windows is not None:
+        whole = terms.members.mean(0, keepdim=True)
+        taught = objectives.distillation_loss(whole, terms.windows.mean(0), settings.temperature)
+        alone = objectives.member_loss(criterion, terms.windows, target)
+        loss = loss + settings.window_weight * (alone + taught)
+    for logits in terms.supervised.values():
+        supervision = objectives.member_loss(criterion, logits, target)
+        loss = loss + settings.supervision_weight * supervision
+    diversity = torch.zeros_like(objective)
+    for place, value in terms.diversity.items():
+        layer: Any = head.diversity[place]
+        term = layer.scaled(value, members, classes, terms.gain if place == LAST_LAYER else 1.0)
+        loss, diversity = loss + settings.weight_of_diversity * term, diversity + value.detach()
+    # A TreeNet sums over its members, so that each branch learns as fast as it would alone.
+    loss = loss * (1 + len(head.branches))
+    return {
+        "loss": loss,
+        "output": terms.logits,
+        "members": objective.detach(),
+        "diversity": diversity,
+    }
+
+
+class EnsembleTask(ClassificationTask):
+    """timm's ``ClassificationTask`` for an ensemble, with the same arguments.
+
+    The criterion (cross-entropy by default) is applied to each member, so mixup, smoothing and
+    BCE carry over. The result has ``loss``, the logits in ``output``, and for logging the members'
+    loss in ``members`` and the unweighted diversity loss in ``diversity``.
+    """
+
+    def __init__(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        head_of(model)
+        if len(args) < 3:
+            kwargs.setdefault("device", next(model.parameters()).device)
+        super().__init__(model, *args, **kwargs)
+
+    def forward(
+        self, input: Tensor, target: Tensor, sample_ids: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """``sample_ids``, a fixed number for each image, is needed for bagging alone."""
+        return ensemble_losses(self.trainable_module, self.criterion, input, target, sample_ids)
+
+    def get_task_state(self, module: nn.Module | None = None, ema: bool = False) -> dict[str, Any]:
+        head = head_of(self.get_eval_model(module, ema))
+        return {"format_version": STATE_VERSION, "ensemble": head.state_dict()}
+
+    def get_checkpoint_state(self, ema: bool = False, **kwargs: Any) -> dict[str, Any]:
+        """Keep ``state_dict`` stock, so that timm's ``validate.py`` reads it without us."""
+        if ema and not self.has_ema():
+            return {}
+        state = super().get_checkpoint_state(ema=ema, **kwargs)
+        weights = state["state_dict_ema" if ema else "state_dict"]
+        for key in [key for key in weights if key.startswith(_PREFIX)]:
+            del weights[key]
+        return state
+
+    def load_checkpoint_state(
+        self,
+        state_dict: dict[str, Any],
+        task_state: dict[str, Any] | None = None,
+        ema: bool = False,
+        strict: bool = True,
+    ) -> None:
+        task_state = task_state or self.get_task_state(ema=ema)  # a stock checkpoint has none
+        super().load_checkpoint_state(
+            {**ensemble_weights(task_state), **state_dict}, None, ema, strict
+        )
+
+
+def ensemble_weights(task_state: dict[str, Any]) -> dict[str, Tensor]:
+    """Return the weights that a timm checkpoint keeps outside its ``state_dict``."""
+    if task_state.get("format_version") != STATE_VERSION:
+        raise ValueError(
+            f"the checkpoint's ensemble has format version {task_state.get('format_version')!r} "
+            f"and this release reads version {STATE_VERSION}: upgrade ensemble-plugins"
+        )
+    return {_PREFIX + key: value for key, value in task_state["ensemble"].items()}

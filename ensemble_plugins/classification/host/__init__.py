@@ -1,0 +1,1 @@
+"""What is registered with timm, or substituted in it."""

@@ -1,0 +1,72 @@
+"""A classifier rebuilt from a checkpoint of ours or of timm's ``train.py``, or from an export."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import timm
+from timm.data import resolve_data_config
+
+from ensemble_plugins.classification.ensemble.task import ensemble_weights
+from ensemble_plugins.classification.runner.model import TimmClassifier
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.runner.networks import create_network, without_sources
+
+
+@dataclass
+class Trained:
+    network: Any
+    classes: list[str]
+    data_config: dict[str, Any]
+    """The preprocessing, in timm's terms."""
+
+
+def load_model(checkpoint: Checkpoint) -> TimmClassifier:
+    settings = without_sources(checkpoint.config["model"])
+    del settings["type"]
+    settings.setdefault("image_size", checkpoint.resizing["size"])
+    if stored := checkpoint.normalisation:
+        settings["model_kwargs"].setdefault("pretrained_cfg_overlay", {}).update(stored)
+    model = TimmClassifier(**settings)
+    checkpoint.load_into(model)
+    return model.eval()
+
+
+def _from_runner(checkpoint: Checkpoint) -> Trained:
+    network, images = load_model(checkpoint).network, checkpoint.resizing
+    args = {"img_size": images["size"], "crop_pct": images["crop_share"], "crop_mode": "center"}
+    args |= {"interpolation": images["interpolation"], **checkpoint.normalisation}
+    return Trained(network, checkpoint.classes, resolve_data_config(args, model=network))
+
+
+def _from_timm(checkpoint: Checkpoint) -> Trained:
+    content = checkpoint.content
+    args = vars(content["args"]) if "args" in content else {}
+    channels = args.get("in_chans") or (args.get("input_size") or [None])[0]
+    kwargs = {"num_classes": args.get("num_classes"), "in_chans": channels}
+    kwargs |= {"global_pool": args.get("gp"), **without_sources(args)["model_kwargs"]}
+    size = tuple(args["input_size"][1:]) if args.get("input_size") else args.get("img_size")
+    network = create_network(args.get("model", content["arch"]), False, image_size=size, **kwargs)
+    suffix = "_ema" if "state_dict_ema" in content else ""  # what train.py ranks checkpoints by
+    weights = content[f"state_dict{suffix}"]
+    if task_state := content.get(f"task_state{suffix}"):
+        weights = {**ensemble_weights(task_state), **weights}
+    checkpoint.load_into(network, weights)
+    classes = [str(number) for number in range(network.num_classes)]  # train.py stores no names
+    return Trained(network, classes, resolve_data_config(args, model=network))
+
+
+def load_exported(folder: Path) -> Trained:
+    """Load an export as a user of stock timm does."""
+    try:
+        network = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    except Exception as error:  # timm, json and safetensors each have their own
+        raise ValueError(f"cannot open the export {folder} ({error}): export again") from error
+    classes = network.pretrained_cfg["label_names"]
+    return Trained(network, classes, resolve_data_config(model=network))
+
+
+def load_trained(checkpoint: Checkpoint) -> Trained:
+    trained = _from_runner(checkpoint) if checkpoint.config else _from_timm(checkpoint)
+    trained.network.eval()
+    return trained

@@ -1,0 +1,106 @@
+"""Filling in a classifier's config from its data, its network or its checkpoint."""
+
+from itertools import product
+from pathlib import Path
+
+from mmengine import Config
+
+from ensemble_plugins.classification.host.registry import PREFIX
+from ensemble_plugins.classification.runner.checkpoints import load_trained
+from ensemble_plugins.classification.runner.model import follow_pretrained_config
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.runner.networks import classifier_names, fixed_size, without_sources
+from ensemble_plugins.engine.timm_job import fit_batch_size
+from ensemble_plugins.io.labels.splits import read_parts
+
+_CLASSIFIER = "network.fc"  # among `custom_keys`, the last layer, whatever the network calls it
+
+
+def _read_alike(config: Config) -> None:
+    """Have both loaders cut the images the same way, or the test would hold training images."""
+    datasets = config.train_dataloader.dataset, config.test_dataloader.dataset
+    if datasets[0].get("data_root") != datasets[1].get("data_root"):
+        return
+    for key in ("test_share", "class_folders"):
+        stated = {each[key] for each in datasets if key in each}
+        if len(stated) > 1:
+            raise ValueError(f"the training and test data sets differ in {key}: set it once")
+        for each, value in product(datasets, stated):
+            each[key] = value
+
+
+def _configure_training(config: Config) -> list[str]:
+    _read_alike(config)
+    loader = config.train_dataloader
+    if loader.dataset.get("test_share") == 0 and config.test_dataloader.dataset.split == "test":
+        root, folders = Path(loader.dataset.data_root), loader.dataset.get("class_folders", "top")
+        if list(read_parts(root, folders)) == ["train"]:  # nothing is left to test on
+            if loader.dataset.split != "trainval":
+                raise ValueError("test_share=0 leaves no test images: use --all-data, or raise it")
+            config.all_data = True
+    if config.get("all_data"):
+        if "split" not in loader.dataset:
+            raise ValueError("--all-data needs a data set with a `split`, such as ClassFolders")
+        loader.dataset.split = "all"
+    return fit_batch_size(loader)
+
+
+def _follow_network(config: Config) -> None:
+    """Fill in what depends on ``model.name``: the size it is built for, and its last layer."""
+    name, kwargs = config.model.name.removeprefix(PREFIX), config.model.get("model_kwargs") or {}
+    trains_at, tests_at = (
+        loader.dataset.get("size") for loader in (config.train_dataloader, config.test_dataloader)
+    )
+    if (default := fixed_size(name, kwargs)) and "img_size" not in kwargs:
+        if trains_at != tests_at:
+            raise ValueError(
+                f"{name} takes one size of image, but training images are {trains_at} pixels "
+                f"and test images {tests_at}: set both"
+            )
+        if tests_at != default:
+            config.model.image_size = tests_at
+    rates = (config.optim_wrapper.get("paramwise_cfg") or {}).get("custom_keys") or {}
+    last = classifier_names(name)
+    if _CLASSIFIER in rates and last and "fc" not in last:
+        rate = rates.pop(_CLASSIFIER)
+        rates.update({f"network.{layer}.": rates.get(f"network.{layer}", rate) for layer in last})
+
+
+def _follow_checkpoint(config: Config, trained: Checkpoint) -> None:
+    """Build the network with the members, size and normalisation that it was trained with."""
+    stored = load_trained(trained).data_config
+    model = without_sources(config.model.to_dict())
+    model["ensemble"] = trained.config["model"].get("ensemble")  # whatever the config's is today
+    overlay = model["model_kwargs"].setdefault("pretrained_cfg_overlay", {})
+    overlay.update(mean=stored["mean"], std=stored["std"])
+    config.model = model
+    if size := trained.config["model"].get("image_size"):
+        if config.test_dataloader.dataset.size != size:
+            raise ValueError(
+                f"{trained.path} takes images of {size} pixels: "
+                f"pass --cfg-options test_dataloader.dataset.size={size}"
+            )
+        config.model.image_size = size
+
+
+def configure(config: Config, trained: Checkpoint | None) -> None:
+    if trained is not None and trained.config:
+        tested = config.test_dataloader.dataset
+        tested.update({k: v for k, v in trained.resizing.items() if tested.get(k) == "pretrained"})
+    if "name" in config.model:
+        follow_pretrained_config(config)
+    if trained is None:
+        classes = _configure_training(config)
+        if "name" in config.model:
+            _follow_network(config)
+    elif classes := trained.classes:
+        config.test_dataloader.dataset.classes = classes
+        _follow_checkpoint(config, trained)
+    else:
+        raise ValueError(f"{trained.path} is from timm's train.py: test it with timm's validate.py")
+    if config.model.get("num_classes") not in (None, len(classes)):
+        raise ValueError(
+            f"model.num_classes is {config.model.num_classes}, but there are {len(classes)} "
+            "classes: remove it, since it follows from the data"
+        )
+    config.model.num_classes = len(classes)

@@ -1,0 +1,109 @@
+"""Describing a checkpoint of timm's ``train.py``, or a bare state dict, as one of ours."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mmengine import Config
+from timm.utils import natural_key
+
+from ensemble_plugins.classification.ensemble.folding import extract_branch
+from ensemble_plugins.classification.ensemble.head import is_ensemble
+from ensemble_plugins.classification.ensemble.settings import KEYWORDS
+from ensemble_plugins.classification.host.registry import PREFIX
+from ensemble_plugins.classification.runner.checkpoints import load_trained
+from ensemble_plugins.classification.runner.model import follow_pretrained_config
+from ensemble_plugins.core.averaging import State
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.config.editing import overridden
+from ensemble_plugins.engine.config.loading import load_config
+from ensemble_plugins.engine.config.stored import described
+from ensemble_plugins.engine.runner.networks import create_network, without_sources
+from ensemble_plugins.io.formats import weights_of
+
+_RECIPE = "classification/distilled_resnet18"
+
+
+def _optimiser(args: dict[str, Any]) -> dict[str, Any]:
+    """Return the optimiser that trained the model, as far as torch has it."""
+    settings = {"lr": args.get("lr") or 0.01, "weight_decay": args.get("weight_decay", 0.0)}
+    if args.get("opt", "sgd") in ("sgd", "momentum", "nesterov"):
+        return {"type": "SGD", "momentum": 0.9, **settings}
+    return {"type": "AdamW", **settings}
+
+
+def _from_timm(checkpoint: Checkpoint, config: Config | None, classes: Sequence[str]) -> Checkpoint:
+    trained, args = load_trained(checkpoint), vars(checkpoint.content.get("args", object))
+    network, images = trained.network, trained.data_config
+    if is_ensemble(network):
+        network = extract_branch(network)
+    channels, height, width = images["input_size"]
+    if height != width or (classes and channels != 3):
+        raise ValueError(
+            f"{checkpoint.path} takes images of {channels} x {height} x {width}, and `merge` reads "
+            "square colour images: use ensemble_plugins.average in Python"
+        )
+    if config is None:
+        config = load_config(_RECIPE)
+        config.optim_wrapper = {"type": "OptimWrapper", "optimizer": _optimiser(dict(args))}
+    kwargs = {
+        k: v for k, v in without_sources(dict(args))["model_kwargs"].items() if k not in KEYWORDS
+    }
+    kwargs |= {"global_pool": args.get("gp"), "in_chans": channels}
+    scaling = {key: list(images[key]) for key in ("mean", "std")}
+    model = {"name": args.get("model", checkpoint.content["arch"]).removeprefix(PREFIX)}
+    model |= {"num_classes": network.num_classes, "image_size": height, "pretrained": False}
+    dataset = {
+        "size": height,
+        "crop_share": images["crop_pct"],
+        "interpolation": images["interpolation"],
+    }
+    loaders = {f"{stage}_dataloader": {"dataset": dataset} for stage in ("train", "test")}
+    config = overridden(config, {"model": {**model, "ensemble": None}, **loaders})
+    config.model.model_kwargs = {**kwargs, "pretrained_cfg_overlay": scaling}
+    if args.get("class_map") and classes:
+        raise ValueError(
+            f"{checkpoint.path} was trained with --class-map, and does not store the order of its "
+            "classes: merge it without --data"
+        )
+    # timm orders the classes by the names of their innermost folders.
+    names = sorted(classes, key=lambda name: natural_key(name.split("/")[-1])) or trained.classes
+    preprocessing = {**scaling, "crop_mode": images["crop_mode"]}
+    return _ours(checkpoint, config, network.state_dict(), names, preprocessing=preprocessing)
+
+
+def _from_state_dict(checkpoint: Checkpoint, config: Config, classes: Sequence[str]) -> Checkpoint:
+    state = {k.removeprefix("network."): v for k, v in weights_of(checkpoint.content).items()}
+    size, model = config.test_dataloader.dataset.size, without_sources(config.model)
+    network = create_network(model["name"], False, image_size=size, **model["model_kwargs"])
+    layer = network.pretrained_cfg["classifier"]
+    weight = state.get(f"{layer if isinstance(layer, str) else layer[0]}.weight")
+    if weight is None:
+        raise ValueError(f"{checkpoint.path} is not a {model['name']}: set model.name")
+    facts = {"num_classes": len(weight), "image_size": size, "pretrained": False}
+    config = overridden(config, {"model": facts})
+    if not any(key.startswith("ensemble.") for key in state):
+        config.model.ensemble = None
+    follow_pretrained_config(config)
+    return _ours(checkpoint, config, state, classes or [*map(str, range(len(weight)))])
+
+
+def _ours(
+    checkpoint: Checkpoint, config: Config, state: State, classes: Sequence[str], **meta: Any
+) -> Checkpoint:
+    if len(classes) != config.model.num_classes:
+        raise ValueError(
+            f"{checkpoint.path} has {config.model.num_classes} classes and the data "
+            f"{len(classes)}: give the data that it was trained on"
+        )
+    weights = {f"network.{key}": value for key, value in state.items()}
+    return described(checkpoint, config, weights, dataset_meta={"classes": list(classes)}, **meta)
+
+
+def import_checkpoint(
+    checkpoint: Checkpoint, config: Config | None, classes: Sequence[str]
+) -> Checkpoint:
+    if "arch" in checkpoint.content:
+        return _from_timm(checkpoint, config, classes)
+    if config is None:
+        raise ValueError(f"{checkpoint.path} does not say which model it belongs to: pass --config")
+    return _from_state_dict(checkpoint, config, classes)

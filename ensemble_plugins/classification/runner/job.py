@@ -1,0 +1,126 @@
+"""Classification, as the engine sees it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from mmengine import Config
+from PIL import Image
+from timm.data import create_transform
+from timm.models._hub import save_config_for_hf
+from torch import Tensor, nn
+
+from ensemble_plugins.classification.ensemble.distillation import LogitDistillation
+from ensemble_plugins.classification.ensemble.folding import fold
+from ensemble_plugins.classification.ensemble.head import head_of, is_ensemble
+from ensemble_plugins.classification.host import cifar_models
+from ensemble_plugins.classification.runner import dataset, metric, rewriting  # noqa: F401 - two only register
+from ensemble_plugins.classification.runner.checkpoints import (
+    load_exported,
+    load_model,
+    load_trained,
+)
+from ensemble_plugins.classification.runner.config import configure
+from ensemble_plugins.classification.runner.foreign_checkpoints import import_checkpoint
+from ensemble_plugins.classification.runner.pictures import pictures
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.data.images import write_digits
+from ensemble_plugins.engine.deploy.export import largest_difference, write_program
+from ensemble_plugins.engine.deploy.predictions import Predictor
+from ensemble_plugins.engine.job import Loader
+from ensemble_plugins.engine.timm_job import TimmJob
+from ensemble_plugins.io.labels.samples import class_names
+from ensemble_plugins.io.labels.splits import read_parts
+
+_DEMO_TRAINING_IMAGES = 300
+_MODES = {1: "L", 3: "RGB"}
+
+
+class ClassificationJob(TimmJob):
+    metric = "accuracy"
+    config_keys = TimmJob.config_keys | {"calibrate"}
+
+    load_model = staticmethod(load_model)
+    calibrate = staticmethod(rewriting.calibrate)
+    without_branches = staticmethod(rewriting.without_branches)
+    split_branches = staticmethod(rewriting.split_branches)
+    grow_branches = staticmethod(rewriting.grow_branches)
+    pictures = staticmethod(pictures)
+
+    def configure(self, config: Config, trained: Checkpoint | None) -> None:
+        super().configure(config, trained)
+        configure(config, trained)
+
+    def loader_for(self, checkpoint: Checkpoint, loader: Loader) -> Loader:
+        loader = super().loader_for(checkpoint, loader)
+        loader["dataset"]["classes"] = checkpoint.classes
+        return loader
+
+    def import_checkpoint(
+        self, checkpoint: Checkpoint, config: Config | None, data: Path | None, class_folders: str
+    ) -> Checkpoint:
+        names = class_names(read_parts(data, class_folders)["train"]) if data else []
+        return import_checkpoint(checkpoint, config, names)
+
+    def combine(self, outputs: Sequence[list[Any]]) -> list[Any]:
+        combined = []
+        for samples in zip(*outputs, strict=True):
+            members = torch.stack([sample["row"][0] for sample in samples])
+            combined.append({"row": (members.mean(0), members, samples[0]["row"][2])})
+        return combined
+
+    def teach(self, student: Any, teachers: Sequence[Any], **settings: Any) -> None:
+        networks, sizes = [t.network for t in teachers], [t.image_size for t in teachers]
+        student.distillation = LogitDistillation(student.network, networks, sizes=sizes, **settings)
+
+    def write_demo_data(self, folder: Path) -> None:
+        def place(number: int, digit: int) -> Path:
+            return folder / ("train" if number < _DEMO_TRAINING_IMAGES else "test") / str(digit)
+
+        write_digits(place)
+
+    def deployed(self, checkpoint: Checkpoint) -> tuple[nn.Module, Tensor]:
+        trained = load_trained(checkpoint)
+        network = trained.network
+        if is_ensemble(network) and not head_of(network).settings.why_not_foldable:
+            network = fold(network)
+        return network, torch.randn(2, *trained.data_config["input_size"])
+
+    def export(self, checkpoint: Checkpoint, folder: Path) -> float:
+        trained = load_trained(checkpoint)
+        stock: Any = fold(trained.network) if is_ensemble(trained.network) else trained.network
+        stock.to(memory_format=torch.contiguous_format)  # safetensors takes no other layout
+        labels = {"label_names": trained.classes}
+        save_config_for_hf(stock, folder / "config.json", labels, data_config=trained.data_config)
+        # safetensors' own writer hides why a write failed.
+        (folder / "model.safetensors").write_bytes(safetensors.torch.save(stock.state_dict()))
+        loaded = load_exported(folder).network
+        images = torch.randn(2, *trained.data_config["input_size"])
+        difference = largest_difference(trained.network(images), loaded(images))
+        if (
+            stock.pretrained_cfg["architecture"] in cifar_models.default_cfgs
+        ):  # stock timm lacks them
+            difference = max(write_program(stock, images, folder), difference)
+        return difference
+
+    def predictor(self, source: Checkpoint | Path, device: str) -> Predictor:
+        trained = load_exported(source) if isinstance(source, Path) else load_trained(source)
+        channels = trained.data_config["input_size"][0]
+        if channels not in _MODES:
+            raise NotImplementedError(
+                f"the network takes {channels} channels, and a photo has 1 or 3"
+            )
+        network, transform = trained.network.to(device), create_transform(**trained.data_config)
+
+        @torch.no_grad()
+        def predict(image: Image.Image) -> dict[str, Any]:
+            logits = network(transform(image.convert(_MODES[channels]))[None].to(device))
+            scores = logits[0].log_softmax(0).tolist()
+            return {"log_scores": dict(zip(trained.classes, scores, strict=True))}
+
+        return predict
+
+
+JOB = ClassificationJob()

@@ -1,0 +1,60 @@
+"""Rewriting a classifier's checkpoint: its branches taken apart or grown, and its temperature."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from mmengine import Config
+from torch import Tensor, nn
+
+from ensemble_plugins.classification.ensemble.folding import extract_branch, wrap
+from ensemble_plugins.classification.ensemble.head import head_of, is_ensemble
+from ensemble_plugins.classification.ensemble.taps import classifier_layers
+from ensemble_plugins.classification.runner.checkpoints import load_model
+from ensemble_plugins.core.calibration import fit_temperature
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.config.editing import overridden
+from ensemble_plugins.engine.config.stored import described
+
+
+def _has_branches(config: Any) -> bool:
+    return bool((config["model"].get("ensemble") or {}).get("branch_after"))
+
+
+def without_branches(config: Config) -> Config:
+    return overridden(config, {"model": {"ensemble": None}}) if _has_branches(config) else config
+
+
+def _weights(network: nn.Module) -> dict[str, Tensor]:
+    return dict(network.state_dict(prefix="network."))
+
+
+def split_branches(checkpoint: Checkpoint) -> list[Checkpoint]:
+    if not _has_branches(checkpoint.config):
+        return [checkpoint]
+    tree, config = load_model(checkpoint).network, without_branches(Config(checkpoint.config))
+    branches = (extract_branch(tree, index) for index in range(1 + len(head_of(tree).branches)))
+    return [described(checkpoint, config, _weights(branch)) for branch in branches]
+
+
+def grow_branches(checkpoint: Checkpoint, config: Config) -> Checkpoint:
+    if not _has_branches(config):
+        return checkpoint
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(config.randomness.seed)
+        tree = wrap(load_model(checkpoint).network, **config.model.ensemble)
+    return described(checkpoint, config, _weights(tree))
+
+
+@torch.no_grad()
+def calibrate(checkpoint: Checkpoint, given: float | list[Any]) -> Checkpoint:
+    if not isinstance(given, float):
+        logits, _, labels = map(torch.stack, zip(*(sample["row"] for sample in given), strict=True))
+        given = fit_temperature(logits, labels)
+    network = load_model(checkpoint).network
+    branches = [network, *(head_of(network).branches if is_ensemble(network) else ())]
+    for branch in branches:
+        for parameter in (p for layer in classifier_layers(branch) for p in layer.parameters()):
+            parameter.div_(given)
+    content = {**checkpoint.content, "state_dict": _weights(network)}
+    return replace(checkpoint, content=content).with_meta(calibration={"temperature": given})

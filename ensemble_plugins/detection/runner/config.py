@@ -1,0 +1,99 @@
+"""The settings of a config that the data, the backbone or a checkpoint decides."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mmdet.registry import DATASETS, MODELS
+from mmengine import Config
+
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.config.editing import nested_dicts
+
+_IMAGENET_MEAN, _IMAGENET_STD = (103.53, 116.28, 123.675), (57.12, 57.375, 58.395)  # sorted
+_NORMALISATION = {"mean": None, "std": None, "bgr_to_rgb": False, "rgb_to_bgr": False}
+_FILE_KEYS = ("ann_file", "data_root", "data_prefix")
+
+
+def fill_sizes(config: Config, trained: Checkpoint | None) -> None:
+    """Set ``num_classes``, and the ``in_channels`` of the neck after a ``TimmBackbone``."""
+    heads = [node for node in nested_dicts(config.model) if node.get("num_classes", 0) is None]
+    if heads:
+        dataset = config.test_dataloader.dataset if trained else config.train_dataloader.dataset
+        classes = list(DATASETS.build({**dataset, "pipeline": []}).metainfo["classes"])
+        if trained and classes != trained.classes:
+            raise ValueError(
+                f"{trained.path} was trained on the classes {trained.classes}, and the data has "
+                f"{classes}: list the same categories, in the same order"
+            )
+        for head in heads:
+            head["num_classes"] = len(classes)
+    neck = config.model.get("neck")
+    if isinstance(neck, dict) and neck.get("in_channels", 0) is None:
+        neck["in_channels"] = MODELS.build(config.model.backbone).model.feature_info.channels()
+
+
+def _is_inherited(preprocessor: dict[str, Any]) -> bool:
+    """Whether it normalises as mmdet's configs do: by ImageNet, in torchvision's or Caffe's way."""
+    if preprocessor.get("mean") is None:
+        return True
+    mean, std = (sorted(preprocessor[key]) for key in ("mean", "std"))
+    usual_std = np.allclose(std, _IMAGENET_STD, atol=0.01) or np.allclose(std, 1)
+    return np.allclose(mean, _IMAGENET_MEAN, atol=1) and usual_std
+
+
+def _stored_normalisation(checkpoint: Checkpoint) -> dict[str, Any]:
+    stored = checkpoint.config.get("model", {}).get("data_preprocessor")
+    return {key: stored.get(key, unset) for key, unset in _NORMALISATION.items()} if stored else {}
+
+
+def fill_normalisation(config: Config, trained: Checkpoint | None) -> None:
+    """Normalise images as the weights expect: those of ``trained``, or of a ``TimmBackbone``."""
+    preprocessor, backbone = config.model.get("data_preprocessor"), config.model.get("backbone")
+    if not preprocessor:
+        return
+    wanted = _stored_normalisation(trained) if trained else {}
+    is_timm = backbone and str(backbone.get("type")).endswith("TimmBackbone")
+    if is_timm and not wanted and _is_inherited(preprocessor):
+        if (start := Path(config.get("load_from") or "")).is_file():
+            wanted = _stored_normalisation(Checkpoint.read(start))
+        wanted = wanted or MODELS.build(backbone).normalisation
+    for key, value in wanted.items():
+        if preprocessor.get(key, _NORMALISATION[key]) != value:
+            preprocessor[key] = value
+
+
+def use_all_data(config: Config) -> None:
+    """Make the training loader read the validation and test images too."""
+    if ours := [node for node in nested_dicts(config.train_dataloader) if "split" in node]:
+        for dataset in ours:
+            dataset["split"] = "all"
+        return
+    training, held_out = (
+        [node for node in nested_dicts(loaders) if node.get("ann_file")]
+        for loaders in (
+            config.train_dataloader,
+            [config.get("val_dataloader"), config.get("test_dataloader")],
+        )
+    )
+    if not training:
+        raise ValueError(
+            "all_data needs data sets that have a split or an ann_file: leave it out, and "
+            "list all your data under train_dataloader"
+        )
+
+    def file_of(dataset: dict[str, Any]) -> Path:
+        return Path(dataset.get("data_root") or "", dataset["ann_file"]).resolve()
+
+    first, read = training[0], set(map(file_of, training))
+    settings = {key: value for key, value in first.items() if key not in _FILE_KEYS}
+    more = [
+        {**settings, **{key: dataset[key] for key in _FILE_KEYS if key in dataset}}
+        for file, dataset in {file_of(dataset): dataset for dataset in held_out}.items()
+        if file not in read
+    ]
+    if more:
+        datasets = copy.deepcopy([dict(first), *more])
+        first.clear()
+        first.update(type="ConcatDataset", datasets=datasets)

@@ -1,0 +1,130 @@
+"""Detection, as the engine sees it."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from mmdet.utils import register_all_modules
+from mmengine import Config
+from PIL import Image
+from torch import Tensor, nn
+
+from ensemble_plugins.detection.acf import export as acf
+from ensemble_plugins.detection.data.checks import check_mmdet_data
+from ensemble_plugins.detection.data.demo import write_demo_data
+from ensemble_plugins.detection.export import stock
+from ensemble_plugins.detection.export.folder import WEIGHTS, write_export
+from ensemble_plugins.detection.host import mmcv_ops
+from ensemble_plugins.detection.runner.config import fill_normalisation, fill_sizes, use_all_data
+from ensemble_plugins.detection.runner.fusion import combine
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.deploy.export import largest_difference
+from ensemble_plugins.engine.deploy.pictures import new_plot
+from ensemble_plugins.engine.job import Job
+
+
+class DetectionJob(Job):
+    metric = "coco/bbox_mAP"
+    new_layers = ("neck.", "bbox_head.", "rpn_head.", "roi_head.")
+
+    write_demo_data = staticmethod(write_demo_data)
+    load_model = staticmethod(stock.trained_detector)
+    combine = staticmethod(combine)
+
+    def teach(self, student: Any, teachers: Sequence[Any], **settings: Any) -> None:
+        raise ValueError(
+            "detectors merge by averaging, not by distillation: use the method 'average'"
+        )
+
+    def configure(self, config: Config, trained: Checkpoint | None) -> None:
+        # The checkpoint carries the config, and mmdet's tools import what it names.
+        config.setdefault("custom_imports", {"imports": ["ensemble_plugins.detection"]})
+        config.setdefault("visualizer", stock.VISUALIZER)  # DetInferencer fails without one
+        guard = {"type": "CompiledOpsHook"}
+        if mmcv_ops.are_compiled() and guard not in (hooks := config.get("custom_hooks") or []):
+            config.custom_hooks = [*hooks, guard]
+        if config.get("all_data") and not trained:
+            use_all_data(config)
+        register_all_modules(init_default_scope=False)
+        with stock.in_mmdet():
+            check_mmdet_data(config, training=not trained)
+            fill_sizes(config, trained)
+            fill_normalisation(config, trained)
+        # A test does not use the grid's settings, but they shape weights that must load.
+        head = config.model.get("bbox_head") or {}
+        stored = trained.config.get("model", {}).get("bbox_head", {}) if trained else {}
+        if "grid" in head and "grid" in stored:
+            head["grid"] = stored["grid"]
+
+    def deployed(self, checkpoint: Checkpoint) -> tuple[nn.Module, Tensor]:
+        """The network takes normalised images and returns the head's maps, before NMS."""
+        if acf.is_face_detector(checkpoint):
+            return acf.deployed(checkpoint)
+        steps = stock.stock_config(checkpoint)["test_dataloader"]["dataset"]["pipeline"]
+        scale = next((step["scale"] for step in steps if step.get("scale")), (640, 640))
+        width, height = (-(-side // 32) * 32 for side in scale)
+        return stock.stock_detector(checkpoint), torch.randn(2, 3, height, width)
+
+    def export(self, checkpoint: Checkpoint, folder: Path) -> float:
+        if acf.is_face_detector(checkpoint):
+            return acf.export(checkpoint, folder)
+        config, weights = stock.stock_config(checkpoint), stock.stock_weights(checkpoint)
+        written = write_export(folder, config, checkpoint.classes, weights)
+        exported: Any
+        exported, images = self.deployed(written)
+        trained = stock.trained_detector(checkpoint)
+        features = [detector.extract_feat(images[:1]) for detector in (trained, exported)]
+        if hasattr(trained, "bbox_head"):
+            features = [trained.bbox_head(features[0]), exported.bbox_head(features[1])]
+        return largest_difference(*features)
+
+    def export_boxes(self, checkpoint: Checkpoint, path: Path) -> float:
+        """Write an ONNX model from an image to boxes, and return how far it is from ours."""
+        from ensemble_plugins.detection.export.onnx_boxes import write_onnx_boxes  # needs an extra
+
+        return write_onnx_boxes(checkpoint, path)
+
+    def predictor(
+        self, source: Checkpoint | Path, device: str
+    ) -> Callable[[Image.Image], dict[str, Any]]:
+        """Return a function from an upright RGB image to its detections."""
+        checkpoint = source if isinstance(source, Checkpoint) else Checkpoint.read(source / WEIGHTS)
+        detector, steps = stock.stock_detector(checkpoint).to(device), stock.image_steps(checkpoint)
+        classes = checkpoint.classes
+
+        def detect(image: Image.Image) -> dict[str, Any]:
+            found = stock.detect(detector, steps, np.asarray(image))
+            rows = zip(
+                found.labels.tolist(), found.scores.tolist(), found.bboxes.tolist(), strict=True
+            )
+            detections = [
+                {"label": classes[i], "score": score, "box": box} for i, score, box in rows
+            ]
+            for detection, ellipse in zip(detections, found.get("ellipses", ()), strict=False):
+                detection["ellipse"] = ellipse.tolist()
+            return {"detections": detections}
+
+        return detect
+
+    def pictures(self, details: dict[str, Any]) -> dict[str, Figure]:
+        figures = {}
+        if all("fppi" in arm for arm in details.values()):
+            figures["ROC"], axes = new_plot("false positives an image", "true-positive rate")
+            for name, roc in details.items():
+                axes.step(
+                    [*roc["fppi"], 1], [*roc["tpr"], roc["tpr"][-1]], where="post", label=name
+                )
+            axes.axvline(0.1, color="grey", linewidth=0.5)
+            axes.legend()
+        if all("covered" in arm for arm in details.values()):
+            figures["Occlusion"], axes = new_plot("share of each object covered", "recall")
+            for name, arm in details.items():
+                axes.plot(*zip(*sorted(arm["covered"]), strict=True), marker="o", label=name)
+            axes.legend()
+        return figures
+
+
+JOB = DetectionJob()

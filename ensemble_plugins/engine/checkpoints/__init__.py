@@ -1,0 +1,1 @@
+"""Reading checkpoints, and starting a model from one."""

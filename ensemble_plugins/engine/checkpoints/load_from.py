@@ -1,0 +1,102 @@
+"""The config key ``load_from``: a user's own weights as the start of a training.
+
+Weights of a timm network go in as timm loads pretrained ones, while the network is built. All
+others are matched by name to the whole model, or to its backbone.
+"""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from mmengine import Config
+from mmengine.runner.checkpoint import CheckpointLoader
+from torch import Tensor, nn
+
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.io.formats import weights_of
+from ensemble_plugins.io.progress import say
+from ensemble_plugins.io.weights import non_finite
+
+KEYWORD = "start_from"
+"""The keyword of ``create_network`` that ``load_from`` becomes."""
+_EXPORTED = ("model.safetensors", "model.pth")
+
+
+def start_file(source: str) -> Path:
+    """Return the file that ``load_from`` means, which for an export's folder is its weights."""
+    path = Path(source).expanduser()
+    return next((path / name for name in _EXPORTED if (path / name).exists()), path)
+
+
+def _read(source: str) -> Checkpoint:
+    path = start_file(source)
+    if "://" in source:
+        return Checkpoint(path, CheckpointLoader.load_checkpoint(source, map_location="cpu"))
+    return Checkpoint.read(path)
+
+
+def read_start(source: str) -> dict[str, Tensor]:
+    """Return the tensors in a checkpoint, a state dict, a safetensors file or an export."""
+    weights = weights_of(_read(source).content)
+    if not weights:
+        raise ValueError(f"{source} holds no weights: give a checkpoint or a state dict")
+    if bad := non_finite(weights, allow_infinite=True):
+        raise ValueError(f"{source} holds weights that are not numbers, in {min(bad)}: replace it")
+    return weights
+
+
+def stored_config(source: str) -> dict[str, Any]:
+    """Return the config that ``source`` was trained with, which is empty for bare weights."""
+    return _read(source).config
+
+
+def is_built_in(config: Config, source: str) -> bool:
+    given = (config.model.get("model_kwargs") or {}).get(KEYWORD)
+    return given == source and bool(config.model.get("pretrained"))
+
+
+def _some(names: Collection[str]) -> str:
+    return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _counted(names: Collection[str]) -> set[str]:
+    return {name for name in names if not name.endswith("num_batches_tracked")}
+
+
+def report_loaded(
+    source: str, given: Collection[str], wanted: Collection[str], used: set[str]
+) -> None:
+    """Say what was loaded, or refuse a file of which most does not fit."""
+    given, wanted, used = _counted(given), _counted(wanted), _counted(used)
+    if not used or 2 * len(used) < min(len(given), len(wanted)):
+        raise ValueError(
+            f"{source} does not fit the model: {len(used)} of its {len(given)} tensors match by "
+            f"name and shape. It has {_some(given - used)}, and the model {_some(wanted - used)}"
+        )
+    line = f"load_from {source}: {len(used)} of {len(wanted)} tensors"
+    if new := wanted - used:
+        line += f". New: {_some(new)}"
+    if unused := given - wanted:
+        line += f". Unused: {_some(unused)}"
+    say(line)
+
+
+def matching(weights: Mapping[str, Tensor], target: Mapping[str, Any]) -> set[str]:
+    """Return the names under which both have a tensor of one shape."""
+    return {k for k, v in weights.items() if getattr(target.get(k), "shape", None) == v.shape}
+
+
+def place_start(model: nn.Module, source: str) -> tuple[nn.Module, dict[str, Tensor]]:
+    """Return the part of ``model`` that ``source`` fits best, and the weights to load into it."""
+    weights = read_start(source)
+    parts = [
+        module
+        for name, module in model.named_modules()
+        if name in ("", "backbone") or "pretrained_cfg" in vars(module)
+    ]
+    part = max(parts, key=lambda module: len(matching(weights, module.state_dict())))
+    wanted = part.state_dict()
+    used = matching(weights, wanted)
+    report_loaded(source, weights, wanted, used)
+    # Unknown names stay, since some of mmdet's layers rename older ones as they load.
+    return part, {k: v for k, v in weights.items() if k in used or k not in wanted}

@@ -1,0 +1,1 @@
+"""Training a config beside its baseline, and reporting the result."""

@@ -1,0 +1,20 @@
+"""The configs that a comparison trains: the ensemble, its baseline and its rivals."""
+
+from mmengine import Config
+
+from ensemble_plugins.engine.config.editing import baseline_of, overridden
+from ensemble_plugins.engine.stages import choose
+
+
+def arms_of(config: Config) -> dict[str, Config]:
+    if not config.get("baseline") and not config.get("merge"):
+        raise ValueError(
+            "the config has no `baseline`: add the overrides that make the stock model"
+        )
+    rivals = config.get("rivals") or {}
+    taken = ["baseline", "ensemble", *[choose.FOLDER] * bool(config.get("choose"))]
+    if clashes := [name for name in rivals if name in taken or not name.isidentifier()]:
+        raise ValueError(f"a rival cannot be called {clashes[0]!r}: rename it")
+    baseline = baseline_of(config)
+    arms = {"ensemble": overridden(config, {}), "baseline": baseline}
+    return arms | {name: overridden(baseline, changes) for name, changes in rivals.items()}

@@ -1,0 +1,93 @@
+"""The runs of a comparison: each made once, with word of how many remain."""
+
+import statistics
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+from mmengine import Config
+from mmengine.dist import barrier, is_main_process
+
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.config.editing import overridden
+from ensemble_plugins.engine.data.splits import Part
+from ensemble_plugins.engine.run import Run
+from ensemble_plugins.engine.scoring import Scorer
+from ensemble_plugins.engine.train import train
+from ensemble_plugins.engine.workdir import files
+from ensemble_plugins.io.atomic import write_json
+from ensemble_plugins.io.progress import say
+
+
+class Runs:
+    """Trains into ``work_dir/<arm>/<folder>``, and reuses what is already there."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.left: Counter[str] = Counter()
+        self.seconds: dict[str, list[float]] = defaultdict(list)
+
+    def announce(self, runs: Sequence[tuple[str, str]]) -> None:
+        """Say how many runs, each an arm and a folder, are to be made."""
+        self.left = Counter(arm for arm, folder in runs if not self.is_finished(arm, folder))
+        reused = len(runs) - self.left.total()
+        say(f"compare: {self.left.total()} runs to make" + f", {reused} to reuse" * (reused > 0))
+
+    def is_finished(self, arm: str, folder: str) -> bool:
+        return (
+            not self.run.overwrite and (self.run.work_dir / arm / folder / files.METRICS).exists()
+        )
+
+    def _count(self, arm: str, seconds: float) -> None:
+        self.left[arm] -= 1
+        self.seconds[arm].append(seconds)
+        means = {name: statistics.fmean(values) for name, values in self.seconds.items()}
+        usual = statistics.fmean(means.values())
+        remains = sum(count * means.get(name, usual) for name, count in self.left.items())
+        if self.left.total():
+            say(
+                f"compare: {self.left.total()} runs left, about {timedelta(seconds=round(remains))}"
+            )
+
+    def metrics(self, arm: str, folder: str, config: Config) -> dict[str, Any]:
+        started, is_new = time.monotonic(), not self.is_finished(arm, folder)
+        place, title = self.run.work_dir / arm / folder, f"{arm}/{folder}"
+        try:
+            return train(replace(self.run, config=config, work_dir=place, title=title, resume=True))
+        finally:  # a trial that diverges is over too
+            if is_new:
+                self._count(arm, time.monotonic() - started)
+
+    def together(
+        self, folders: Sequence[str], config: Config, note: str
+    ) -> dict[str, float] | None:
+        """Score the true ensemble of the models in ``folders``, unless they were deleted.
+
+        The scores are kept in the folder ``note`` until one of the models changes.
+        """
+        paths = [self.run.work_dir / folder / files.FINAL for folder in folders]
+        if not all(path.exists() for path in paths):
+            return None
+        kept, stamps = (
+            self.run.work_dir / note / files.CEILING,
+            [p.stat().st_mtime_ns for p in paths],
+        )
+        stored = files.read_json(kept) if kept.exists() else {}
+        barrier()
+        if stored.get("stamps") == stamps:
+            return stored["metrics"]
+        job, config = self.run.job, overridden(config, {})
+        job.configure(config, Checkpoint.read(self.run.work_dir / note / files.FINAL))
+        scorer = Scorer(self.run, Part(config.test_dataloader, config.test_evaluator))
+        outputs = [
+            scorer.predict(model, folder)
+            for folder, path in zip(folders, paths, strict=True)
+            for model in job.split_branches(Checkpoint.read(path))
+        ]
+        metrics = scorer.score(scorer.combine(outputs)) | {"members": len(outputs)}
+        if is_main_process():
+            write_json(kept, {"format_version": 1, "stamps": stamps, "metrics": metrics})
+        return metrics

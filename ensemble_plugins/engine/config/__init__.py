@@ -1,0 +1,1 @@
+"""Loading a config, and deriving the configs of the runs that it asks for."""

@@ -1,0 +1,1 @@
+"""Which images train, validate and test, and how they are loaded."""

@@ -1,0 +1,69 @@
+"""Looking at every image that a run will read, before it trains."""
+
+import hashlib
+import sys
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from mmengine import Config, DefaultScope
+from mmengine.dist import broadcast_object_list, is_main_process
+from mmengine.registry import DATASETS
+
+from ensemble_plugins.engine.config.editing import nested_dicts
+from ensemble_plugins.io.digests import file_digest
+from ensemble_plugins.io.images import check_image
+from ensemble_plugins.io.progress import track
+
+
+@lru_cache(maxsize=1 << 20)
+def _checked_digest(path: Path, *_stamps: int) -> bytes:
+    check_image(path)
+    return bytes.fromhex(file_digest(path))
+
+
+def _image_digest(path: Path) -> bytes:
+    """A comparison reads the same images for every run, so an unchanged file is read once."""
+    if not path.is_file():
+        raise FileNotFoundError(f"no image at {path}")
+    status = path.stat()
+    return _checked_digest(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _paths(dataset: Any) -> list[Path]:
+    if hasattr(dataset, "image_paths"):
+        return dataset.image_paths()
+    if hasattr(dataset, "get_data_info"):  # mmdet's own, whose files may be on another back end
+        names = (dataset.get_data_info(index).get("img_path") for index in range(len(dataset)))
+        return [Path(name) for name in names if name and "://" not in name]
+    return []
+
+
+def _check_loaders(loaders: dict[str, Any]) -> tuple[str, list[str]]:
+    digest, lines = hashlib.sha256(), []
+    skipped: dict[str, None] = {}
+    for name, loader in loaders.items():
+        dataset = DATASETS.build(loader["dataset"])
+        paths = _paths(dataset)
+        for path in track(paths, f"check {name} images", len(paths)):
+            digest.update(_image_digest(path))
+        for node in nested_dicts(loader["dataset"]):
+            listing = Path(node.get("data_root") or "", node.get("ann_file") or "")
+            digest.update(bytes.fromhex(file_digest(listing) if listing.is_file() else ""))
+        labels = getattr(dataset, "labels", None)
+        classes = set(labels or getattr(dataset, "metainfo", {}).get("classes", ()))
+        digest.update(repr((name, labels)).encode())
+        lines.append(f"{name}: {len(paths) or len(dataset):,} images of {len(classes):,} classes")
+        skipped |= dict.fromkeys(getattr(dataset, "skipped", ()))
+    return digest.hexdigest(), [*lines, *skipped]
+
+
+def check_data(config: Config, loaders: dict[str, Any]) -> str:
+    """Print what each named loader reads, refuse a damaged image, and return a digest of it all."""
+    shared = [""]
+    if is_main_process():
+        with DefaultScope.overwrite_default_scope(config.get("default_scope", "mmengine")):
+            shared[0], lines = _check_loaders(loaders)
+        print(*lines, sep="\n", file=sys.stderr)
+    broadcast_object_list(shared)
+    return shared[0]

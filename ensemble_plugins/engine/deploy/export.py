@@ -1,0 +1,160 @@
+"""Exporting a checkpoint, and proving that the export computes the same."""
+
+import io
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import ExifTags, Image
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from ensemble_plugins import __version__
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.deploy.portable import follow_input_device
+from ensemble_plugins.engine.deploy.predictions import record_difference
+from ensemble_plugins.engine.job import Job
+from ensemble_plugins.io.atomic import require_unused, staged, write_json
+from ensemble_plugins.io.digests import file_digest
+from ensemble_plugins.io.formats import JOBS, is_bare_embedder
+from ensemble_plugins.io.images import read_image
+
+FORMAT_VERSION = 1
+TOLERANCE = 1e-4
+DESCRIPTION = "export.json"
+_WEIGHTS = ("model.safetensors", "model.pth", "model.pt2")
+
+
+def largest_difference(expected: Any, actual: Any) -> float:
+    """Compare two outputs of any nesting, relative to the largest value where that exceeds 1."""
+    pairs = zip(tree_leaves(expected), tree_leaves(actual), strict=True)
+    gaps = [(a - torch.as_tensor(b)).abs().max() / a.abs().max().clamp(min=1) for a, b in pairs]
+    return torch.stack(gaps).max().item()
+
+
+def _other_batch(inputs: Tensor) -> Tensor:
+    return torch.cat([inputs, -inputs[:1]])
+
+
+def write_program(network: nn.Module, inputs: Tensor, folder: Path) -> float:
+    """Write ``model.pt2``, which torch alone can run, and return its largest difference."""
+    shapes = ({0: torch.export.Dim.AUTO},)
+    program = torch.export.export(network, (inputs,), dynamic_shapes=shapes)
+    follow_input_device(program)
+    torch.export.save(program, buffer := io.BytesIO())  # on a full disk, torch's writer aborts
+    (folder / "model.pt2").write_bytes(buffer.getbuffer())
+    inputs = _other_batch(inputs)
+    loaded = torch.export.load(folder / "model.pt2").module()
+    return largest_difference(network(inputs), loaded(inputs))
+
+
+def _export_onnx(network: nn.Module, inputs: Tensor, path: Path) -> float:
+    import onnxruntime
+
+    torch.onnx.export(
+        network,
+        (inputs,),
+        path,
+        input_names=["input"],
+        dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
+        dynamo=True,
+        external_data=False,
+        verbose=False,
+    )
+    inputs = _other_batch(inputs)
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return largest_difference(network(inputs), session.run(None, {"input": inputs.numpy()}))
+
+
+def _photo() -> Image.Image:
+    """Return a portrait that is not square, read from a JPEG file that holds it on its side."""
+    from skimage.data import astronaut
+
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    stored = Image.fromarray(astronaut()[:320, 100:340]).transpose(Image.Transpose.ROTATE_90)
+    with tempfile.TemporaryDirectory() as folder, staged(Path(folder, "photo.jpg")) as path:
+        stored.save(path, exif=exif)
+        return read_image(path)
+
+
+def _image_difference(job: Job, checkpoint: Checkpoint, folder: Path) -> dict[str, float]:
+    """Send a photo through the checkpoint and the export, each with its own preprocessing."""
+    if is_bare_embedder(checkpoint.content):
+        return {}
+    try:
+        predictors = [job.predictor(source, "cpu") for source in (checkpoint, folder)]
+    except NotImplementedError:  # a network whose input is no photo
+        return {}
+    photo = _photo()
+    return {"image": record_difference(*(predict(photo) for predict in predictors))}
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    """Return an export's ``export.json``, once its version and its weights' checksums hold."""
+    path = folder / DESCRIPTION
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"{folder} has no {DESCRIPTION}: give a checkpoint such as final.pth, "
+            "or a folder that `export` wrote"
+        )
+    try:
+        description = json.loads(path.read_bytes())
+        version, job = description["format_version"], description.get("job")
+        digests = dict(description.get("sha256", {}))
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged ({error}): export again") from None
+    if version != FORMAT_VERSION or job not in JOBS:
+        raise ValueError(
+            f"{folder} is a {job} export of format version {version!r}, and this release reads "
+            f"version {FORMAT_VERSION}: upgrade ensemble-plugins"
+        )
+    for name in digests.keys() & _WEIGHTS:
+        if not (folder / name).is_file() or file_digest(folder / name) != digests[name]:
+            raise ValueError(f"{folder / name} is missing, damaged or replaced: export again")
+    return description
+
+
+def _require_close(differences: dict[str, float], checkpoint: Checkpoint) -> None:
+    for target, difference in differences.items():
+        if not difference <= TOLERANCE:
+            raise ValueError(
+                f"the {target} export differs from {checkpoint.path} by {difference:.2g}, "
+                "so nothing was written. Check that training did not diverge"
+            )
+
+
+@torch.no_grad()
+def export(
+    job: Job, checkpoint: Checkpoint, folder: Path, *, onnx: bool, onnx_boxes: bool = False
+) -> dict[str, Any]:
+    """Write the export into ``folder``, which must be new or empty, and describe it."""
+    require_unused(folder)
+    if onnx and onnx_boxes:
+        raise ValueError("--onnx and --onnx-boxes both write model.onnx: choose one")
+    with staged(folder) as scratch:
+        scratch.mkdir()
+        differences = {"host": job.export(checkpoint, scratch)}
+        _require_close(differences, checkpoint)
+        if onnx:
+            differences["onnx"] = _export_onnx(*job.deployed(checkpoint), scratch / "model.onnx")
+        elif onnx_boxes:
+            differences["onnx"] = job.export_boxes(checkpoint, scratch / "model.onnx")
+        files = sorted(path for path in scratch.iterdir() if path.is_file())
+        description = {
+            "format_version": FORMAT_VERSION,
+            "ensemble_plugins_version": __version__,
+            "job": checkpoint.job,
+            "files": [path.name for path in files],
+            "sha256": {path.name: file_digest(path) for path in files if path.name in _WEIGHTS},
+            "largest_difference": differences,
+        }
+        write_json(scratch / DESCRIPTION, description)
+        differences |= _image_difference(job, checkpoint, scratch)
+        _require_close(differences, checkpoint)
+        write_json(scratch / DESCRIPTION, description)
+        for path in files:  # safetensors writes for the owner alone, whatever the umask
+            path.chmod((scratch / DESCRIPTION).stat().st_mode & 0o777)
+    return description

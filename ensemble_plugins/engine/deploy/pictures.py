@@ -1,0 +1,36 @@
+"""Predictions drawn on their images, and the axes of a report's plots."""
+
+from pathlib import Path
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from PIL import ImageDraw, ImageFont
+
+from ensemble_plugins.io.atomic import staged
+from ensemble_plugins.io.images import read_image
+
+
+def new_plot(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(5.5, 3.6), layout="constrained")
+    axes = figure.subplots()
+    axes.set(xlabel=xlabel, ylabel=ylabel)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def draw_prediction(record: dict[str, Any], path: Path) -> None:
+    """Draw a ``predict`` record, which holds either one label or a list of detections."""
+    image = read_image(Path(record["path"]))
+    zoom = max(1, 256 // max(image.size))
+    image = image.resize((image.width * zoom, image.height * zoom))
+    canvas = ImageDraw.Draw(image)
+    font = ImageFont.load_default(max(12, max(image.size) // 50))
+    for item in record.get("detections", [record]):
+        box = [zoom * value for value in item.get("box", (2, 2))]
+        if "box" in item:
+            canvas.rectangle(box, outline="lime", width=2)
+        text = f"{item['label'] or '?'} {item['score']:.2f}"
+        canvas.text((box[0], box[1]), text, "white", font, stroke_width=2, stroke_fill="black")
+    with staged(path) as scratch:
+        image.save(scratch)

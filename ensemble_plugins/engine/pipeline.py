@@ -1,0 +1,96 @@
+"""Preparing a run, and taking it through its stages in a folder of its own."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+from mmengine.dist import is_main_process
+
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.checkpoints.load_from import start_file
+from ensemble_plugins.engine.config.editing import overridden
+from ensemble_plugins.engine.config.errors import config_errors
+from ensemble_plugins.engine.data.checks import check_data
+from ensemble_plugins.engine.data.splits import training_splits
+from ensemble_plugins.engine.run import Run
+from ensemble_plugins.engine.runner.hooks.validation import validation_settings
+from ensemble_plugins.engine.workdir import files, fingerprint
+from ensemble_plugins.io.atomic import write_json
+
+Stage = Callable[[Run, Any], Checkpoint]
+"""Takes the checkpoint that the stage before it returned, and passes it on if it has no work."""
+
+
+def _check_keys(run: Run) -> None:
+    temperature, plan = run.config.get("calibrate"), run.plan
+    asked = {"calibrate": temperature, "merge.bagging": plan and plan.bagging}
+    for key in (key for key, value in asked.items() if value and key not in run.job.config_keys):
+        raise ValueError(f"a {run.config.job} config cannot have `{key}`: remove it")
+    is_number = isinstance(temperature, int | float) and 0 < temperature < math.inf
+    if not (is_number or temperature is None or temperature is False):
+        raise ValueError(
+            f"calibrate must be True, False or a temperature above 0, got {temperature!r}"
+        )
+
+
+def prepare(run: Run) -> Run:
+    """Return the run with its splits, and with all in its config that follows from its data."""
+    _check_keys(run)
+    config = overridden(run.config, {})
+    with config_errors():
+        run.job.configure(config, None)  # which may find that no image is left to test on
+        splits = training_splits(config)
+        if splits.train != config.train_dataloader:
+            config.train_dataloader = splits.train
+            run.job.configure(config, None)
+    if validate := validation_settings(config):
+        config.validate = validate | {"metric": validate["metric"] or run.metric}
+    if config.get("calibrate") is True and not splits.validation:
+        config.calibrate = False
+    return replace(run, config=config, splits=replace(splits, train=config.train_dataloader))
+
+
+def _check_resumable(run: Run, settings: dict[str, Any] | None) -> None:
+    if settings is None or not run.resume:
+        return files.refuse_results(run.work_dir, resumable=settings is not None)
+    path, finished = run.work_dir / files.SETTINGS, (run.work_dir / files.METRICS).exists()
+    stored = files.read_json(path) if path.exists() else {}
+    if changed := fingerprint.differences(stored, settings, finished=finished):
+        raise FileExistsError(
+            f"the run in {run.work_dir} differs in {', '.join(changed)}: "
+            "pass --overwrite, or another --work-dir"
+        )
+
+
+def run_stages(
+    run: Run, stages: Sequence[Stage], checkpoint: Checkpoint | None = None
+) -> dict[str, Any]:
+    """Return the metrics that the last stage leaves, or those of the same run, finished earlier.
+
+    A run that is handed a checkpoint, as a merge of files is, cannot be resumed.
+    """
+    folder, resumable = run.work_dir, checkpoint is None
+    with config_errors():
+        digest = check_data(run.config, run.splits.loaders) if run.splits else ""
+    settings = fingerprint.settings_of(run.config, run.device, digest) if resumable else None
+    with files.locked(folder):
+        files.refuse_foreign_files(folder)
+        for member in checkpoint.members if checkpoint else ():
+            files.refuse_to_lose(member.path, folder)
+        if run.overwrite and run.config.get("load_from"):
+            files.refuse_to_lose(start_file(run.config.load_from), folder)
+        if files.has_results(folder) and not run.overwrite:
+            _check_resumable(run, settings)
+            if (folder / files.METRICS).exists():
+                return files.read_json(folder / files.METRICS)
+        with (
+            files.replacing_results(folder, resumable=resumable) if run.overwrite else nullcontext()
+        ):
+            if settings and is_main_process():
+                write_json(folder / files.SETTINGS, settings)
+            for stage in stages:
+                checkpoint = stage(run, checkpoint)
+    assert checkpoint is not None
+    return checkpoint.meta["metrics"]

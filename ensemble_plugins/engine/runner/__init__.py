@@ -1,0 +1,1 @@
+"""mmengine's Runner, and the device and process that it runs in."""

@@ -1,0 +1,39 @@
+"""Measuring batch norm's statistics again, for weights that were averaged."""
+
+import copy
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+from mmengine import Config, DefaultScope
+from mmengine.dist import all_reduce
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ensemble_plugins.core.averaging import measure_statistics
+from ensemble_plugins.engine.job import Job
+from ensemble_plugins.engine.runner.devices import optim_wrapper_type
+from ensemble_plugins.engine.runner.runner import QuietRunner
+
+_BATCHES = 32
+
+
+def refresh_statistics(job: Job, model: Any, config: Config) -> None:
+    """Measure on training images, and leave every rank with the same statistics."""
+    loader, mode = copy.deepcopy(job.batch_norm_loader(config))
+
+    def batches() -> Iterator[Any]:  # not built for a model without batch norm
+        with DefaultScope.overwrite_default_scope(config.get("default_scope", "mmengine")):
+            built = QuietRunner.build_dataloader(loader, seed=0)
+        yield from islice(built, _BATCHES)
+
+    def run(batch: Any) -> None:
+        model._run_forward(model.data_preprocessor(batch, mode == "loss"), mode)
+
+    device = next(model.parameters()).device
+    with torch.autocast(device.type, enabled="Amp" in str(optim_wrapper_type(config, str(device)))):
+        measure_statistics(model, batches(), run)
+    for layer in model.modules():
+        if isinstance(layer, _BatchNorm) and layer.track_running_stats:
+            all_reduce(layer.running_mean, "mean")
+            all_reduce(layer.running_var, "mean")

@@ -1,0 +1,95 @@
+"""Choosing the device and the precision, and joining the other processes under ``torchrun``."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import mmengine.device.utils
+import torch
+from mmengine import Config
+from mmengine.optim import OptimWrapper
+from mmengine.registry import OPTIM_WRAPPERS
+
+from ensemble_plugins.core.checks import check_count
+
+
+def _own(device: str) -> torch.device:
+    """Return this rank's device. Touching plain ``cuda`` would open a context on GPU 0."""
+    target = torch.device(device)
+    if target.type == "cuda" and "LOCAL_RANK" in os.environ:
+        return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    return target
+
+
+def choose_device(name: str | None) -> str:
+    """Return the device to compute on: ``name``, or else a GPU when there is one."""
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.zeros(1, device=_own(name)).item()
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise ValueError(f"cannot compute on the device {name!r}: try --device cpu") from error
+    return name
+
+
+def _group_options(target: torch.device, dist_cfg: Mapping[str, Any]) -> dict[str, Any]:
+    options = {key: value for key, value in dist_cfg.items() if key != "port"}  # torchrun's to set
+    if options.get("backend", "nccl") == "nccl":  # which mmdet's configs name for any device
+        options["backend"] = "nccl" if target.type == "cuda" else "gloo"
+    if "timeout" in options:
+        check_count("env_cfg.dist_cfg.timeout, in seconds,", options["timeout"])
+        options["timeout"] = timedelta(seconds=options["timeout"])
+    return options
+
+
+def join_ranks(device: str, dist_cfg: Mapping[str, Any] | None = None) -> None:
+    """Make ``device`` the one that Runners use, and connect to the other ranks if there are any."""
+    target = _own(device)
+    # The Runner has no device setting: it reads this variable, which is fixed at import.
+    mmengine.device.utils.DEVICE = target.type
+    if target.type == "cuda" and target.index is not None:
+        torch.cuda.set_device(target.index)
+    # mmengine's own set-up assumes one GPU for each rank.
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not torch.distributed.is_initialized():
+        try:
+            torch.distributed.init_process_group(**_group_options(target, dist_cfg or {}))
+        except (AssertionError, TypeError) as error:
+            raise ValueError(f"cannot apply env_cfg.dist_cfg: {error}") from error
+
+
+def place_runner(config: Config, device: str) -> None:
+    """Make the Runner that is built from ``config`` use ``device`` and any other ranks."""
+    join_ranks(device, (config.get("env_cfg") or {}).get("dist_cfg"))
+    if torch.distributed.is_initialized():
+        config.launcher = "pytorch"
+        if torch.device(device).type == "cpu":
+            wrapper = config.get("model_wrapper_cfg") or {}
+            unused = config.get("find_unused_parameters", False)
+            defaults = {"broadcast_buffers": False, "find_unused_parameters": unused}
+            config.model_wrapper_cfg = {**defaults, **wrapper, "device_ids": None}
+
+
+@OPTIM_WRAPPERS.register_module()
+class CPUAmpOptimWrapper(OptimWrapper):
+    """Trains in bfloat16 on a CPU, which mmengine's ``AmpOptimWrapper`` refuses to do."""
+
+    @contextmanager
+    def optim_context(self, model: torch.nn.Module) -> Iterator[None]:
+        with super().optim_context(model), torch.autocast("cpu", torch.bfloat16):
+            yield
+
+
+def optim_wrapper_type(config: Config, device: str) -> str | None:
+    """Return the wrapper that gives the config's ``amp``.
+
+    ``"auto"`` means on a processor with bfloat16 instructions.
+    """
+    amp, on_cpu = config.get("amp", False), torch.device(device).type == "cpu"
+    if amp not in (True, False, "auto"):
+        raise ValueError(f'amp must be True, False or "auto", got {amp!r}')
+    if amp == "auto":
+        amp = on_cpu and torch.cpu._is_avx512_bf16_supported()
+    if amp:
+        return "CPUAmpOptimWrapper" if on_cpu else "AmpOptimWrapper"
+    return config.optim_wrapper.get("type")

@@ -1,0 +1,121 @@
+"""Creating a timm network from a config."""
+
+import difflib
+from typing import Any
+
+import timm
+from timm.models import get_deprecated_models
+from torch import Tensor
+
+from ensemble_plugins.engine.checkpoints import load_from
+from ensemble_plugins.engine.runner.memory_format import channels_last
+
+# Keywords with which timm would read a file or a URL that a checkpoint names.
+_SOURCES = {
+    "checkpoint_path",
+    "pretrained_cfg",
+    "pretrained_cfg_overlay",
+    "cache_dir",
+    load_from.KEYWORD,
+}
+# The entries of a pretrained config that say how an image becomes the network's input.
+_PREPROCESSING = ("input_size", "mean", "std", "interpolation", "crop_pct", "crop_mode")
+
+
+def _names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (entry,) if isinstance(entry, str) else tuple(entry or ())
+
+
+def classifier_names(name: str) -> tuple[str, ...]:
+    """Return the names of a timm model's last layers, without building it."""
+    return _names(getattr(_stock_config(name), "classifier", None))
+
+
+def fixed_size(name: str, kwargs: dict[str, Any]) -> int | None:
+    """Return a timm model's default side, if it takes only the size that it was built for."""
+    stock, resizes = _stock_config(name), kwargs.get("dynamic_img_size") or kwargs.get("use_naflex")
+    return stock.input_size[-1] if stock and stock.fixed_input_size and not resizes else None
+
+
+def _stock_config(name: str) -> Any:
+    if not timm.is_model(name):
+        hints = ", ".join(difflib.get_close_matches(name, timm.list_models()))
+        raise ValueError(f"unknown timm model {name!r}: try {hints or 'timm.list_models()'}")
+    try:
+        return timm.get_pretrained_cfg(get_deprecated_models().get(name, name))
+    except RuntimeError as error:  # an unknown tag
+        known = ", ".join(timm.list_pretrained(f"{name.partition('.')[0]}.*"))
+        raise ValueError(f"unknown timm model {name!r}: try {known or 'no tag'}") from error
+
+
+def _inside(weights: dict[str, Tensor], name: str) -> dict[str, Tensor]:
+    """Return the network's own weights, where they were saved as part of a larger model."""
+    stems = [f".{stem}.weight" for stem in _names(getattr(_stock_config(name), "first_conv", None))]
+    found = [
+        f".{k}".removesuffix(stem) for k in weights for stem in stems if f".{k}".endswith(stem)
+    ]
+    prefix = f"{min(found, key=len, default='')}."[1:]
+    return {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
+
+
+def _started_from(source: str, name: str, kwargs: dict[str, Any]) -> Any:
+    """Load a user's weights as timm loads pretrained ones, fitted to the size and the channels."""
+    weights = _inside(load_from.read_start(source), name)
+    # With another number of classes timm leaves the classifier out, and tolerates what is missing.
+    overlay = {"state_dict": dict(weights), "num_classes": -1, "custom_load": False}
+    overlay = {**(kwargs.pop("pretrained_cfg_overlay", None) or {}), **overlay}
+    try:
+        network = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, **kwargs)
+    except (KeyError, RuntimeError) as error:
+        reason = str(error).strip().splitlines()[-1].strip()[:200]
+        raise ValueError(f"{source} does not fit {name} ({reason}): check model.name") from error
+    network.pretrained_cfg.pop("state_dict", None)
+    network.pretrained_cfg["num_classes"] = network.num_classes
+    wanted = network.state_dict()
+    last = {key for key in wanted if key.rpartition(".")[0] in classifier_names(name)}
+    kept = last & load_from.matching(weights, wanted)
+    load_from.report_loaded(source, weights, wanted, (wanted.keys() & weights.keys()) - last | kept)
+    network.load_state_dict({key: weights[key] for key in kept}, strict=False)
+    return network
+
+
+def create_network(
+    name: str, pretrained: bool, *, image_size: int | tuple[int, int] | None = None, **kwargs: Any
+) -> Any:
+    """Return ``timm.create_model(name)`` in channels-last, with errors that say what to do.
+
+    A network that is built for one size of image, such as a ViT, is built for ``image_size``.
+    The keyword ``start_from`` names a file whose weights take the place of the pretrained ones.
+    """
+    if fixed_size(name, kwargs) and image_size is not None:
+        kwargs.setdefault("img_size", image_size)
+    if (source := kwargs.pop(load_from.KEYWORD, None)) and pretrained:
+        return channels_last(_started_from(source, name, kwargs))
+    try:
+        network = timm.create_model(name, pretrained=pretrained, **kwargs)
+    except (OSError, RuntimeError) as error:
+        if not pretrained:
+            raise
+        reason = str(error).strip().splitlines()[0]
+        raise ValueError(
+            f"cannot get pretrained weights for {name} ({reason}): "
+            "check the name and the network, or set model.pretrained=False"
+        ) from error
+    return channels_last(network)
+
+
+def without_sources(model: dict[str, Any]) -> dict[str, Any]:
+    """Return a model's config for use with trained weights, so that nothing is downloaded.
+
+    What a ``pretrained_cfg`` or its overlay says of the preprocessing is kept.
+    """
+    given = model.get("model_kwargs") or {}
+    kwargs = {key: value for key, value in given.items() if key not in _SOURCES}
+    model = {**model, "pretrained": False, "model_kwargs": kwargs}
+    base = given.get("pretrained_cfg") or {}
+    if isinstance(base, str):  # a tag, which names a config in timm's registry
+        kwargs["pretrained_cfg"], base = base, {}
+    stated = {**base, **(given.get("pretrained_cfg_overlay") or {})}
+    if overlay := {key: stated[key] for key in _PREPROCESSING if key in stated}:
+        kwargs["pretrained_cfg_overlay"] = overlay
+    return model

@@ -1,0 +1,86 @@
+"""Saving a finished model, and scoring it with the config's test loop."""
+
+from dataclasses import replace
+from typing import Any
+
+from mmengine.dist import is_main_process
+from torch.utils.flop_counter import FlopCounterMode
+
+from ensemble_plugins import __version__
+from ensemble_plugins.engine.checkpoints.checkpoint import FORMAT_VERSION, Checkpoint
+from ensemble_plugins.engine.config.editing import overridden
+from ensemble_plugins.engine.config.errors import config_errors
+from ensemble_plugins.engine.config.stored import described
+from ensemble_plugins.engine.data.checks import check_data
+from ensemble_plugins.engine.data.splits import Part, Splits
+from ensemble_plugins.engine.job import Job
+from ensemble_plugins.engine.run import Run
+from ensemble_plugins.engine.runner.building import build_runner
+from ensemble_plugins.engine.workdir import files
+from ensemble_plugins.io.atomic import write_json
+
+
+def save(run: Run, model: Checkpoint) -> Checkpoint:
+    if run.plan and run.splits:  # its config is the run's, and not that of one stage
+        model = described(model, run.job.without_branches(run.config), model.state_dict)
+    model = model.with_meta(format_version=FORMAT_VERSION, ensemble_plugins_version=__version__)
+    return files.save(model, run.work_dir / files.FINAL)
+
+
+def _costs_and_history(job: Job, trained: Checkpoint) -> dict[str, Any]:
+    """Return what a model costs, and what its checkpoint says of how it was made."""
+    network, inputs = job.deployed(trained)
+    with FlopCounterMode(display=False) as counter:
+        network(inputs[:1])
+    facts = {
+        "parameters": sum(parameter.numel() for parameter in network.parameters()),
+        "flops": counter.get_total_flops(),
+    }
+    if "train_seconds" in trained.meta:
+        facts["train_seconds"] = round(trained.meta["train_seconds"], 2)
+    return facts | {
+        key: trained.meta[key]
+        for key in ("calibration", "merge", "validation")
+        if key in trained.meta
+    }
+
+
+def _test(run: Run, part: Part, trained: Checkpoint) -> dict[str, Any]:
+    config = overridden(run.config, {"load_from": None})
+    config.test_dataloader, config.test_evaluator = part
+    with config_errors():
+        run.job.configure(config, trained)
+        runner = build_runner(config, run.work_dir, run.device, run.title)
+        runner.test_loop  # noqa: B018
+    trained.load_into(runner.plain_model)
+    metrics, first = dict(runner.test()), runner.test_evaluator.metrics[0]
+    if per_class := getattr(first, "per_class", None):
+        metrics["per_class"] = per_class
+    if is_main_process():
+        write_json(run.work_dir / files.DETAILS, getattr(first, "details", None))
+    return metrics
+
+
+def evaluate(run: Run, trained: Checkpoint) -> Checkpoint:
+    """Write ``metrics.json``, which marks the run as finished, and add it to the ``meta``."""
+    metrics = _test(run, run.splits.test, trained) if run.splits and run.splits.test else {}
+    metrics |= _costs_and_history(run.job, trained)
+    if is_main_process():
+        write_json(run.work_dir / files.METRICS, metrics)
+    return trained.with_meta(metrics=metrics)
+
+
+def evaluate_checkpoint(run: Run, trained: Checkpoint) -> dict[str, Any]:
+    """Do what the ``test`` command does, which leaves the folder's other files alone."""
+    if trained.job != run.config.job:
+        raise ValueError(f"{trained.path} is a {trained.job} model: give a {trained.job} config")
+    config = overridden(run.config, {})
+    with files.locked(run.work_dir):
+        if (run.work_dir / files.METRICS).exists() and not run.overwrite:
+            files.refuse_results(run.work_dir)
+        files.refuse_foreign_files(run.work_dir)
+        with config_errors():
+            run.job.configure(config, trained)
+            check_data(config, {"test": config.test_dataloader})
+        splits = Splits({}, None, Part(config.test_dataloader, config.test_evaluator))
+        return evaluate(replace(run, splits=splits), trained).meta["metrics"]

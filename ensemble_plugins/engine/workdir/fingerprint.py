@@ -1,0 +1,92 @@
+"""What decides a run's result, so that a run is reused only where it would come out the same."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine import Config
+from mmengine.dist import get_world_size
+
+from ensemble_plugins import __version__
+from ensemble_plugins.engine.checkpoints.load_from import start_file
+from ensemble_plugins.engine.config.editing import data_roots
+from ensemble_plugins.engine.runner.devices import optim_wrapper_type
+from ensemble_plugins.engine.workdir.files import SETTINGS
+from ensemble_plugins.io.digests import file_digest
+from ensemble_plugins.io.images import is_hidden, list_images
+
+_IMAGES = "images_digest"
+_ENVIRONMENT = {"device", "precision", "ranks", "version"}
+_ANNOTATIONS = "annotations_digest"
+_ANNOTATION_SUFFIXES = {".csv", ".json", ".mat", ".sqlite", ".txt", ".xml"}
+_ANNOTATION_SUFFIXES |= {".labels", ".names", ".yaml", ".yml"}
+# These mark a run, a comparison, an export or an index that was put among the data.
+_OUR_FOLDERS = {SETTINGS, "comparison.json", "export.json", "manifest.json"}
+
+
+def _annotation_files(root: Path) -> Iterator[Path]:
+    if root.is_file():
+        yield root
+    for parent, folders, files in os.walk(root, followlinks=True):
+        if _OUR_FOLDERS.intersection(files):
+            folders[:], files = [], []
+        folders[:] = [name for name in folders if not is_hidden(name)]
+        paths = (Path(parent, name) for name in files if not is_hidden(name))
+        yield from (path for path in paths if path.suffix.lower() in _ANNOTATION_SUFFIXES)
+
+
+def _annotations_digest(config: Config) -> str:
+    digest = hashlib.sha256()
+    roots = [Path(root) for root in data_roots(config) if root]
+    for path in sorted(path for root in roots for path in _annotation_files(root)):
+        digest.update(bytes.fromhex(file_digest(path)))
+    return digest.hexdigest()
+
+
+def _environment(config: Config, device: str) -> dict[str, Any]:
+    return {
+        "device": torch.device(device).type,
+        "ranks": get_world_size(),
+        "precision": optim_wrapper_type(config, device),
+        "version": __version__,
+    }
+
+
+def settings_of(config: Config, device: str, images_digest: str) -> dict[str, Any]:
+    """Return all that decides a run's result: its config, what it reads, and what it runs on."""
+    settings = config.to_dict()
+    for key in ("baseline", "rivals", "ceiling", "tune", "work_dir", "checkpoint_seconds"):
+        settings.pop(key, None)
+    data = Path(config.get("data_root") or "")
+    if config.get("data_root") and data.exists():
+        files = [data] if data.is_file() else list_images(data)
+        listing = repr([(str(path), path.stat().st_size) for path in files])
+        settings["data_digest"] = hashlib.sha256(listing.encode()).hexdigest()
+    settings[_ANNOTATIONS] = _annotations_digest(config)
+    start = start_file(config.load_from) if config.get("load_from") else Path()
+    settings["load_from_digest"] = file_digest(start) if start.is_file() else None
+    settings |= {_IMAGES: images_digest, **_environment(config, device)}
+    return json.loads(json.dumps(settings, default=repr))
+
+
+def _agrees(stored: Any, value: Any) -> bool:
+    """Whether ``value`` has all that was stored, and perhaps more keys."""
+    if isinstance(stored, dict) and isinstance(value, dict):
+        return all(_agrees(item, value.get(key)) for key, item in stored.items())
+    return stored == value
+
+
+def differences(stored: dict[str, Any], settings: dict[str, Any], *, finished: bool) -> list[str]:
+    """Return the top-level keys in which a stored run differs from ``settings``.
+
+    A run that was stopped may go on elsewhere, as a requeued job does.
+    """
+    if stored and _IMAGES not in stored:  # format 1, which recorded less
+        return sorted(key for key in stored if not _agrees(stored[key], settings.get(key)))
+    stored = {_ANNOTATIONS: settings[_ANNOTATIONS], **stored}
+    keys = {*stored, *settings} - (set() if finished else _ENVIRONMENT)
+    return sorted(key for key in keys if stored.get(key) != settings.get(key))

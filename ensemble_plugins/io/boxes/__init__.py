@@ -1,0 +1,1 @@
+"""Images with labelled boxes: COCO, Pascal VOC and YOLO."""

@@ -1,1 +1,0 @@
-"""Which images train an embedding, and which test it."""

@@ -1,0 +1,1 @@
+"""What is substituted in pytorch-metric-learning."""

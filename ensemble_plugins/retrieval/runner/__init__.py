@@ -1,0 +1,1 @@
+"""The job with which the commands train an embedding."""

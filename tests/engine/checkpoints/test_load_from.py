@@ -1,0 +1,90 @@
+import argparse
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+from safetensors.torch import save_file
+
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+
+STILL = {"optim_wrapper.optimizer.lr": 0.0}
+
+
+@pytest.fixture
+def weights():
+    return timm.create_model("test_resnet").state_dict()
+
+
+def trained():
+    return Checkpoint.read("run/final.pth").state_dict
+
+
+@pytest.mark.parametrize("form", ["bare", "timm", "ddp", "inside", "safetensors"])
+def test_own_weights_start_a_classifier(tiny, weights, capsys, form):
+    zeros = {key: value * 0 for key, value in weights.items()}
+    forms = {
+        "bare": weights,
+        "timm": {
+            "arch": "test_resnet",
+            "args": argparse.Namespace(),
+            "state_dict": zeros,
+            "state_dict_ema": weights,
+        },
+        "ddp": {"model": {f"module.{key}": value for key, value in weights.items()}},
+        "inside": {"state_dict": {f"net.body.{key}": value for key, value in weights.items()}},
+    }
+    path = f"start.{form}"
+    torch.save(forms[form], path) if form in forms else save_file(weights, path)
+    tiny(options={**STILL, "load_from": path})
+    for key in ("conv1.0.weight", "layer4.0.conv2.weight"):
+        assert torch.equal(trained()[f"network.{key}"], weights[key])
+    assert "New: fc.bias, fc.weight" in capsys.readouterr().err
+
+
+def test_a_vit_takes_own_weights_from_another_size(tiny):
+    vit = timm.create_model("test_vit", num_classes=4)
+    torch.save(vit.state_dict(), "start.pth")
+    tiny(options={**STILL, "load_from": "start.pth", "model.name": "test_vit"})
+    resized = timm.layers.resample_abs_pos_embed(vit.pos_embed, [2, 2])
+    torch.testing.assert_close(trained()["network.pos_embed"], resized)
+    assert torch.equal(trained()["network.head.weight"], vit.head.weight)
+
+
+def test_every_branch_of_a_treenet_starts_from_own_weights(tiny, weights):
+    torch.save(weights, "start.pth")
+    tiny(options={**STILL, "load_from": "start.pth", "model.ensemble.branch_after": "layer2"})
+    copies = [value for key, value in trained().items() if key.endswith("layer4.0.conv2.weight")]
+    assert len(copies) == 4
+    for copy in copies:
+        torch.testing.assert_close(copy, weights["layer4.0.conv2.weight"], rtol=0.15, atol=0)
+
+
+def test_an_earlier_run_starts_a_run_with_other_classes_or_another_job(tiny, demo_run):
+    earlier = demo_run("classification") / "final.pth"
+    first = Checkpoint.read(earlier).state_dict["network.conv1.0.weight"]
+    tiny(options={**STILL, "load_from": earlier})
+    assert torch.equal(trained()["network.conv1.0.weight"], first)
+    options = {**STILL, "load_from": earlier, "model.name": "test_resnet"}
+    tiny(job="retrieval", options=options, overwrite=True)
+    assert torch.equal(trained()["trunk.backbone.conv1.0.weight"], first)
+
+
+def test_a_bare_backbone_starts_a_detector(tiny, demo_run):
+    whole = Checkpoint.read(demo_run("detection") / "final.pth").state_dict
+    torch.save({k[9:]: v for k, v in whole.items() if k.startswith("backbone.")}, "start.pth")
+    options = {**STILL, "load_from": "start.pth", "train_cfg.max_epochs": 1}
+    options |= {f"{part}_dataloader.dataset.indices": 16 for part in ("train", "test")}
+    tiny(job="detection", data=demo_run("detection") / "data", options=options)
+    assert torch.equal(trained()["backbone.conv1.weight"], whole["backbone.conv1.weight"])
+
+
+@pytest.mark.parametrize("job", ["classification", "detection"])
+def test_weights_that_do_not_fit_stop_the_run_before_it_replaces_anything(tiny, demo_run, job):
+    torch.save(timm.create_model("test_vit").state_dict(), "start.pth")
+    data = "data" if job == "classification" else demo_run(job) / "data"
+    (earlier := Path("run/final.pth")).parent.mkdir()
+    earlier.write_text("kept")
+    with pytest.raises(ValueError, match=r"start\.pth does not fit"):
+        tiny(job=job, data=data, options={"load_from": "start.pth"}, overwrite=True)
+    assert earlier.read_text() == "kept"
