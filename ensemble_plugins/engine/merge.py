@@ -54,7 +54,7 @@ def _with_data(run: Run, members: Sequence[Checkpoint], method: str) -> Run:
     job, teaching = run.job, run.plan and run.plan.distil
     config = job.student_config(run.config, members[0])
     distils = method == "distil" or (method == "auto" and why_no_average(run, members))
-    config.merge = {"method": "greedy", "distil": (teaching or {}) if distils else None}
+    config["merge"] = {"method": "greedy", "distil": (teaching or {}) if distils else None}
     # A temperature that was given in training is already folded in.
     config.calibrate, config.validate = bool(config.get("calibrate")), None
     with config_errors():
