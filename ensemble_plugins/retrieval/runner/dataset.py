@@ -1,17 +1,12 @@
-"""The data set and sampler with which mmengine's Runner trains an embedding."""
+"""The data set on which mmengine's Runner trains an embedding."""
 
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from mmengine.dist import get_rank
-from mmengine.registry import DATA_SAMPLERS, DATASETS
-from pytorch_metric_learning.utils.common_functions import get_labels_to_indices
-from torch.utils.data import Sampler
+from mmengine.registry import DATASETS
 
-from ensemble_plugins.core.checks import check_choice, check_count
+from ensemble_plugins.core.checks import check_choice
 from ensemble_plugins.engine.data.images import LabelledImages
 from ensemble_plugins.engine.data.splits import TooFewImagesError
 from ensemble_plugins.io.images import require_images
@@ -66,32 +61,3 @@ class RetrievalImages(LabelledImages):
                 "only the training split as --data",
                 stacklevel=1,
             )
-
-
-@DATA_SAMPLERS.register_module()
-class ClassBalancedSampler(Sampler):
-    """Yields ``images`` indices an epoch, in runs of ``per_class`` from one class.
-
-    PML's ``MPerClassSampler`` shuffles its own state, so a resumed run would differ, and it
-    refuses a data set with fewer classes than a batch holds.
-    """
-
-    def __init__(self, dataset: LabelledImages, per_class: int, images: int, seed: int) -> None:
-        check_count("per_class", per_class)
-        check_count("images", images)
-        self.groups = list(get_labels_to_indices(dataset.labels).values())
-        self.per_class, self.images, self.seed, self.epoch = per_class, images, seed, 0
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-
-    def __len__(self) -> int:
-        return self.images
-
-    def __iter__(self) -> Iterator[int]:
-        random = np.random.default_rng([self.seed, self.epoch, get_rank()])
-        order: list[int] = []
-        while len(order) < self.images:
-            for group in random.permutation(len(self.groups)):
-                order += random.permutation(self.groups[group])[: self.per_class].tolist()
-        return iter(order[: self.images])

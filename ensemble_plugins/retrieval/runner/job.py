@@ -20,7 +20,7 @@ from ensemble_plugins.engine.data.images import write_digits
 from ensemble_plugins.engine.deploy.export import write_program
 from ensemble_plugins.engine.timm_job import TimmJob
 from ensemble_plugins.io.atomic import write_json
-from ensemble_plugins.retrieval.runner import metric  # noqa: F401 - registers it
+from ensemble_plugins.retrieval.runner import metric, sampler  # noqa: F401 - registers them
 from ensemble_plugins.retrieval.runner.checkpoints import (
     Encoder,
     load_embedder,

@@ -9,8 +9,9 @@ from torch.utils.data import default_collate
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.retrieval.network.trunk import block_names
 from ensemble_plugins.retrieval.runner import model as model_module
-from ensemble_plugins.retrieval.runner.dataset import ClassBalancedSampler, RetrievalImages
+from ensemble_plugins.retrieval.runner.dataset import RetrievalImages
 from ensemble_plugins.retrieval.runner.job import JOB
+from ensemble_plugins.retrieval.runner.sampler import ClassBalancedSampler
 
 
 @pytest.fixture
