@@ -5,7 +5,7 @@ import io
 import zipfile
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,10 @@ def _scalar(dtype: np.dtype, data: bytes) -> Any:
     return np.frombuffer(data, dtype).item()
 
 
+def _path_as_text(name: str) -> tuple[Any, str]:
+    return lambda *parts: str(PurePath(*parts)), name
+
+
 def _stand_in(name: str) -> tuple[Any, str]:
     # torch keeps one name for each allowed object, so each name needs a class of its own.
     return type("Skipped", (_Skipped,), {}), name
@@ -53,6 +57,11 @@ def _stand_in(name: str) -> tuple[Any, str]:
 # allowing everything, so those names load as inert stand-ins and the history is dropped.
 _ALLOWED: list[Any] = [
     argparse.Namespace,  # timm's train.py stores its flags
+    *(  # which may be among those flags, or among Lightning's hyper-parameters
+        _path_as_text(f"{module}.{system}Path")
+        for module in ("pathlib", "pathlib._local")
+        for system in ("Posix", "Windows")
+    ),
     np.dtype,
     *{type(np.dtype(code)) for code in "?bBhilqefd"},
     (_scalar, "numpy._core.multiarray.scalar"),
