@@ -28,9 +28,12 @@ from mmdet.registry import MODELS
 if "ACFDetector" not in MODELS.module_dict:
     from {_ACF} import detector, refiner
 '''
-# An import statement would make mmengine read the file as another kind of config.
+# An import statement would make mmengine read the file as another kind of config, and its
+# fileDirname template would paste the folder's name into the code, quotes and all.
 _FIND_MODULES = """# custom_imports names modules that lie beside this file.
-__import__("sys").path.append("{{ fileDirname }}")
+__import__("sys").path.append(
+    __import__("os").path.dirname(__import__("inspect").currentframe().f_code.co_filename)
+)
 """
 
 

@@ -45,9 +45,11 @@ def parse_config(text: str) -> dict[str, Any]:
 
 def config_text(config: dict[str, Any]) -> str:
     """Return a config as the text that ``parse_config`` and mmengine both read."""
-    return "".join(
+    text = "".join(
         f"{key} = {pprint.pformat(value, sort_dicts=False)}\n" for key, value in config.items()
     )
+    # mmengine expands {{...}} in a file's text, even inside a string such as a class's name.
+    return text.replace("{{", r"{\x7b")
 
 
 @dataclass
