@@ -31,7 +31,7 @@ def require_boxes(records: Sequence[Record], sources: Sequence[Any], split: str)
         place = os.path.commonpath(list(map(os.path.abspath, sources)))
         raise ValueError(
             f"{place} has no boxes that count in the {len(records):,} images of the {split} "
-            "split: label them, or give data that has some"
+            "split: label them, with boxes in pixels, or give data that has some"
         )
 
 

@@ -12,7 +12,7 @@ from mmdet.datasets import BaseDetDataset
 
 from ensemble_plugins.core.checks import check_choice
 from ensemble_plugins.detection.data.checks import check_placed, require_boxes
-from ensemble_plugins.detection.data.records import records_of
+from ensemble_plugins.detection.data.records import boxes_of, records_of, wanted_of
 from ensemble_plugins.engine.data.images import SPLITS
 from ensemble_plugins.io.faces.fddb import bounding_boxes
 from ensemble_plugins.io.images import image_size, read_image
@@ -31,12 +31,29 @@ def load_image(results: dict[str, Any]) -> dict[str, Any]:
     return with_image(results, np.asarray(read_image(Path(results["img_path"]))))
 
 
-def with_our_loader(pipeline: list[Any]) -> list[Any]:
+def load_for_training(results: dict[str, Any]) -> dict[str, Any]:
+    """Load an image, and paint over its ignored objects wherever they hide no wanted one.
+
+    They would otherwise train as background. FCOS and RTMDet never read ``gt_instances_ignore``,
+    and the assigners that have ``ignore_iof_thr`` skip it in an image with no other object.
+    """
+    results = load_image(results)
+    boxes, wanted = boxes_of(results).round().astype(int).clip(min=0), wanted_of(results)
+    if len(wanted) < len(boxes):
+        image = results["img"]
+        hidden = np.zeros(image.shape[:2], bool)
+        for hides, group in (True, np.delete(boxes, wanted, 0)), (False, boxes[wanted]):
+            for left, top, right, bottom in group:
+                hidden[top:bottom, left:right] = hides
+        image[hidden] = image[~hidden].mean(0) if not hidden.all() else 0
+    return results
+
+
+def with_our_loader(pipeline: list[Any], training: bool) -> list[Any]:
     """Swap the loading step at run time, so that the config stays one that stock mmdet reads."""
+    load = load_for_training if training else load_image
     return [
-        load_image
-        if isinstance(step, dict) and step["type"].endswith("LoadImageFromFile")
-        else step
+        load if isinstance(step, dict) and step["type"].endswith("LoadImageFromFile") else step
         for step in pipeline
     ]
 
@@ -66,7 +83,9 @@ class SplitDataset(BaseDetDataset):
         self.split = split
         self.sources: list[Path] = []
         self.skipped: list[str] = []
-        super().__init__(data_root=data_root, pipeline=with_our_loader(pipeline or []), **kwargs)
+        training = split not in ("val", "test") and not kwargs.get("test_mode")
+        steps = with_our_loader(pipeline or [], training)
+        super().__init__(data_root=data_root, pipeline=steps, **kwargs)
 
     def filter_data(self) -> list[dict[str, Any]]:
         """Check the records, which mmengine has just loaded."""

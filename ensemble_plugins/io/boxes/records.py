@@ -1,27 +1,26 @@
 """Images with labelled boxes, and what the COCO, Pascal VOC and YOLO readers share."""
 
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ensemble_plugins.io.images import image_size, walk_files
+from ensemble_plugins.io.split_names import part_named
 
-PARTS = {
-    **dict.fromkeys(("train", "training", "train2017"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "val2017"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-"""The usual names of each part."""
 _KIND_FOLDERS = {
     *("images", "image", "img", "imgs", "jpegimages"),
     *("annotations", "annotation", "labels", "label", "xml", "xmls"),
 }
+SLACK = 0.05
+"""The fraction of a photo's side by which labelling tools let a box pass its edge."""
 _STRAY_SHARE = 0.02  # of the boxes, which may lie mostly outside their photos
+_TOO_SMALL = 2  # pixels. A box that ends this near the origin was given in fractions of the photo
 
 
 @dataclass(frozen=True)
@@ -57,8 +56,8 @@ def list_files(root: Path) -> list[Path]:
 
 def part_of(path: Path, root: Path) -> str:
     """Return the part that a folder between ``root`` and the file names, or else ``train``."""
-    names = (name.lower() for name in reversed(path.relative_to(root).parent.parts))
-    return next((PARTS[name] for name in names if name in PARTS), "train")
+    names = reversed(path.relative_to(root).parent.parts)
+    return next(filter(None, map(part_named, names)), "train")
 
 
 class Partners:
@@ -84,6 +83,45 @@ def stated_size(width: Any, height: Any) -> tuple[float, float]:
     return float(str(width or "").strip() or 0), float(str(height or "").strip() or 0)
 
 
+def turned(box: list[float], degrees: float, size: tuple[float, float]) -> list[float]:
+    """Return the upright box around one that is turned about its centre, cut at a stated size."""
+    if not degrees:
+        return box
+    if not math.isfinite(degrees) or max(box) <= _TOO_SMALL:
+        raise ValueError("a turned box needs a finite angle, and corners in pixels")
+    cos, sin = (abs(f(math.radians(degrees))) for f in (math.cos, math.sin))
+    starts, ends = np.reshape(box, (2, 2))
+    centre, reach = (starts + ends) / 2, np.array([[cos, sin], [sin, cos]]) @ (ends - starts) / 2
+    corners = np.array([centre - reach, centre + reach])
+    if min(size) > 0 and (centre <= size).all():  # `check_inside` must still see a stray box
+        corners = corners.clip(0, size)
+    return corners.round(6).flatten().tolist()
+
+
+def _fractional(boxes: Sequence[np.ndarray]) -> list[int]:
+    """Return the images whose boxes are given from 0 to 1. Merged data sets may have both kinds."""
+    labelled = [i for i, corners in enumerate(boxes) if (corners[:, 2:] > corners[:, :2]).any()]
+    small = [i for i in labelled if boxes[i].max() <= _TOO_SMALL]
+    # Among boxes in pixels, [0, 0, 1, 1] is a stray click.
+    return small if small == labelled or any((boxes[i] % 1).any() for i in small) else []
+
+
+def scale_fractions(images: Sequence[BoxImage]) -> None:
+    """Turn the boxes that are given as fractions of their photos into pixels."""
+    boxes = [np.reshape([each.box for each in image.objects], (-1, 4)) for image in images]
+    for index in _fractional(boxes):
+        image, corners = images[index], boxes[index]
+        if corners.max() > 1 + SLACK:
+            raise ValueError(
+                f"{image.source} gives the boxes of {image.path} from 0 to 1, and one ends outside "
+                "the photo, so they may be centres or corners in another order: give them in pixels"
+            )
+        pixels = (corners.clip(0, 1) * (image_size(image.path) * 2)).tolist()
+        image.objects[:] = [
+            replace(each, box=box) for each, box in zip(image.objects, pixels, strict=True)
+        ]
+
+
 def checked_size(path: Path, stated: tuple[float, float], source: object) -> tuple[int, int]:
     """Return a photo's upright width and height, and refuse annotations made for another size."""
     size = image_size(path)
@@ -105,6 +143,10 @@ def check_inside(
     paths: Sequence[Any], boxes: Sequence[np.ndarray], sizes: Sequence[tuple[int, int]]
 ) -> None:
     """Refuse boxes that were drawn for other photos, which shows even where no size is stated."""
+    if fractional := _fractional(boxes):
+        raise ValueError(
+            f"the boxes of {paths[fractional[0]]} are given from 0 to 1: give them in pixels"
+        )
     strays = []
     for path, corners, size in zip(paths, boxes, sizes, strict=True):
         centres = (corners[:, :2] + corners[:, 2:]) / 2

@@ -6,16 +6,18 @@ from pathlib import Path, PureWindowsPath
 from xml.etree import ElementTree
 
 from ensemble_plugins.io.boxes.records import (
-    PARTS,
     BoxFolder,
     BoxImage,
     LabelledBox,
     Partners,
     part_of,
+    scale_fractions,
     stated_size,
+    turned,
 )
 from ensemble_plugins.io.images import is_image, such_as
 from ensemble_plugins.io.rows import read_rows
+from ensemble_plugins.io.split_names import part_named
 
 MAX_XML_BYTES = 16 << 20
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
@@ -34,6 +36,13 @@ def parse_xml(path: Path) -> ElementTree.Element:
 def is_box(corners: list[float]) -> bool:
     x1, y1, x2, y2 = corners
     return all(map(math.isfinite, corners)) and x1 <= x2 and y1 <= y2
+
+
+def _size(annotation: ElementTree.Element, path: Path) -> tuple[float, float]:
+    try:
+        return stated_size(*(annotation.findtext(f"size/{key}") for key in ("width", "height")))
+    except ValueError:
+        raise ValueError(f"{path}: expected numbers as its size's width and height") from None
 
 
 def read_objects(
@@ -56,6 +65,13 @@ def read_objects(
                 f"{path}, object {number}: expected a name, a bndbox with xmin <= xmax and "
                 f"ymin <= ymax, and perhaps difficult 0 or 1, found {name!r}, {texts} and {flag!r}"
             ) from None
+        angle = node.findtext("attributes/attribute[name='rotation']/value", "").strip()  # CVAT's
+        if angle:
+            size = _size(annotation, path)
+            try:
+                corners = turned(corners, float(angle), size)
+            except ValueError as error:
+                raise ValueError(f"{path}, object {number}, rotation {angle!r}: {error}") from None
         objects.append(LabelledBox(corners, name, _FLAGS[flag]))
     return objects
 
@@ -83,11 +99,8 @@ def _read_images(root: Path, files: list[Path], skipped: list[str]) -> list[BoxI
             raise ValueError(f"{file} could be for {found[0]} or {found[1]}: rename or remove one")
         if (photo := found[0]) in images:
             raise ValueError(f"{images[photo].source} and {file} are both for {photo}: remove one")
-        try:
-            size = stated_size(*(annotation.findtext(f"size/{key}") for key in ("width", "height")))
-        except ValueError:
-            raise ValueError(f"{file}: expected numbers as its size's width and height") from None
-        images[photo] = BoxImage(photo, file, size, read_objects(annotation, file))
+        objects = read_objects(annotation, file)
+        images[photo] = BoxImage(photo, file, _size(annotation, file), objects)
     if not images:
         seen = f", and {others[0]} is not one" if others else ""
         raise ValueError(
@@ -105,7 +118,7 @@ def _split_lists(files: list[Path]) -> dict[str, Path]:
     lists: dict[str, Path] = {}
     for file in files:
         folder, name = file.parent.as_posix().lower(), file.stem.lower()
-        part = name if name == "trainval" else PARTS.get(name)
+        part = name if name == "trainval" else part_named(name)
         in_place = folder.endswith(("imagesets", "imagesets/main"))
         if part and in_place and file.suffix.lower() == ".txt":
             if part in lists:
@@ -134,6 +147,7 @@ def read_voc(root: Path, files: list[Path]) -> BoxFolder:
     """Read the ``files`` under ``root``. Parts come from ``ImageSets``, or else from folders."""
     skipped: list[str] = []
     images = _read_images(root, files, skipped)
+    scale_fractions(images)
     parts: dict[str, list[BoxImage]] = defaultdict(list)
     if lists := _split_lists(files):
         by_name = defaultdict(list)

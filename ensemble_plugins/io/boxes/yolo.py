@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ensemble_plugins.io.boxes.records import (
-    PARTS,
+    SLACK,
     BoxFolder,
     BoxImage,
     LabelledBox,
@@ -16,12 +16,13 @@ from ensemble_plugins.io.boxes.records import (
 )
 from ensemble_plugins.io.images import image_size, is_image, such_as
 from ensemble_plugins.io.rows import Row, read_rows, read_text
+from ensemble_plugins.io.split_names import part_named
 
 YAML = (".yaml", ".yml")
 MAX_YAML_BYTES = 1 << 20
 _CLASS_FILES = ("classes.txt", "_darknet.labels", "labels.txt")
 _MOST_UNNAMED = 10_000
-_SLACK = 0.05  # by which tools let a box pass the photo's edge
+_EMPTY = ("", "null", "~")
 _ROW = "a class number, then a box's centre x, centre y, width and height, or a polygon's points"
 
 
@@ -80,13 +81,58 @@ def _listed_classes(files: list[Path]) -> list[str]:
     return list(next(iter(lists), ()))
 
 
-def _locate(text: str, listed_in: Path, within: str = "") -> Path | None:
-    """Find a path that was written on another machine, or from another folder, by its ending."""
-    if (whole := Path(within, text)).is_absolute() and whole.exists():
-        return whole
-    names = [name for name in PureWindowsPath(within, text).parts if name not in ("..", "\\")]
-    endings = (listed_in.parent.joinpath(*names[start:]) for start in range(len(names) or 1))
-    return next((path for path in endings if path.exists()), None)
+def _existing(*pieces: str | Path) -> Path | None:
+    """Join the pieces of a path, which may be written for Windows, and return it if it exists."""
+    path = Path(*(str(piece).replace("\\", "/") for piece in pieces)).absolute()
+    if not path.exists():
+        return None
+    # Links below the last ".." stay, since the labels lie beside the link and not its target.
+    cut = max((place + 1 for place, name in enumerate(path.parts) if name == ".."), default=0)
+    return Path(*path.parts[:cut]).resolve().joinpath(*path.parts[cut:]) if cut else path
+
+
+def _by_ending(folder: Path, *pieces: str) -> Path | None:
+    """Find a path that was written on another machine under ``folder``, by its longest ending."""
+    names = [name for name in PureWindowsPath(*pieces).parts if name not in ("..", "\\")]
+    endings = (_existing(folder, *names[start:]) for start in range(len(names) or 1))
+    return next(filter(None, endings), None)
+
+
+def _listed_photo(text: str, listing: Path) -> Path | None:
+    here = None if text.startswith("./") else _existing(text)
+    return _existing(listing.parent, text) or here or _by_ending(listing.parent, text)
+
+
+def _places(file: Path, within: str, entries: list[str]) -> list[Path | None]:
+    """Find the entries of a YAML file as Ultralytics does, all from one root.
+
+    It reads a relative ``path`` from the current folder or from ``datasets`` there, and YOLOv5
+    from the folder above the YAML file's. An entry that is not found loses its leading ``../``.
+    """
+
+    def places_from(start: Path) -> list[Path | None]:
+        return [
+            _existing(start, within, entry) or _existing(start, within, entry.removeprefix("../"))
+            for entry in entries
+        ]
+
+    starts = [file.parent]
+    if Path(within).parts:
+        starts += [Path.cwd(), Path.cwd() / "datasets"]
+        starts += [file.parent / ".."] * within.startswith("..")
+    elif not any(places_from(file.parent)):
+        starts += [Path.cwd()]
+    readings = {
+        tuple(place and place.resolve() for place in places): places
+        for places in map(places_from, reversed(starts))
+        if any(places)
+    }
+    if len(readings) > 1:
+        first, second, *_ = (next(filter(None, places)) for places in readings.values())
+        raise ValueError(f"{file} could mean {first} or {second}: make its `path` absolute")
+    if readings:
+        return readings.popitem()[1]
+    return [_by_ending(file.parent, within, entry) for entry in entries]
 
 
 def _photos_at(place: Path) -> list[Path]:
@@ -95,7 +141,7 @@ def _photos_at(place: Path) -> list[Path]:
         return list(filter(is_image, list_files(place)))
     photos = []
     for row in read_rows(place):
-        if not (photo := _locate(row.text, place)) or not is_image(photo):
+        if not (photo := _listed_photo(row.text, place)) or not is_image(photo):
             raise row.error(f"the path of an image, from {place.parent}")
         photos.append(photo)
     return photos
@@ -105,27 +151,34 @@ def _described_parts(
     file: Path, content: dict[str, Any], skipped: list[str]
 ) -> dict[str, list[Path]]:
     parts: dict[str, list[Path]] = defaultdict(list)
-    for key in sorted(content.keys() & PARTS.keys()):
-        entries = content[key] if isinstance(content[key], list) else [content[key]]
-        for entry in (entry for entry in entries if entry not in ("", "null", "~")):
-            within = content.get("path", "")
-            if not isinstance(entry, str) or not isinstance(within, str):
-                raise ValueError(f"{file}: path and {key} must be paths")
-            if place := _locate(entry, file, within):
-                parts[PARTS[key]] += _photos_at(place)
-            elif PARTS[key] == "train":
-                raise FileNotFoundError(f"{file} gives {entry} for {key}, and nothing is there")
-            else:  # Roboflow names all three parts, whichever it exports
-                skipped.append(f"{key} in {file}: nothing is at {entry}")
+    within = content.get("path", "")
+    given = [
+        (key, part, entry)
+        for key, value in sorted(content.items())
+        if (part := part_named(key))
+        for entry in (value if isinstance(value, list) else [value])
+        if entry not in _EMPTY
+    ]
+    if not all(isinstance(text, str) for text in (within, *(entry for *_, entry in given))):
+        raise ValueError(f"{file}: path, train, val and test must be paths")
+    places = _places(file, "" if within in _EMPTY else within, [entry for *_, entry in given])
+    for (key, part, entry), place in zip(given, places, strict=True):
+        if place:
+            parts[part] += _photos_at(place)
+        elif part == "train":
+            raise FileNotFoundError(f"{file} gives {entry} for {key}, and nothing is there")
+        else:  # Roboflow names all three parts, whichever it exports
+            skipped.append(f"{key} in {file}: nothing is at {entry}")
     return parts
 
 
 def _found_parts(root: Path, files: list[Path]) -> dict[str, list[Path]]:
     """Take the parts from Darknet's lists, such as ``train.txt``, or else from folders."""
     parts: dict[str, list[Path]] = defaultdict(list)
-    for file in files:
-        if file.parent == root and file.suffix.lower() == ".txt" and file.stem.lower() in PARTS:
-            parts[PARTS[file.stem.lower()]] += _photos_at(file)
+    photos = {file.stem for file in files if file.parent == root and is_image(file)}
+    for file in (file for file in files if file.parent == root and file.suffix.lower() == ".txt"):
+        if (part := part_named(file.stem)) and file.stem not in photos:
+            parts[part] += _photos_at(file)
     if not parts:
         for photo in filter(is_image, files):
             parts[part_of(photo, root)].append(photo)
@@ -140,12 +193,14 @@ def _object(row: Row, classes: list[str], size: tuple[int, int], posed: bool) ->
     values = values[:4] if posed else values  # the rest are key points
     if len(values) == 4 and min(values[2:]) < 0:
         raise row.error("a width and a height that are not negative")
-    if not all(-_SLACK <= value <= 1 + _SLACK for value in values):
-        raise row.error("shares of the photo's width and height, from 0 to 1, and not pixels")
     xs, ys = values[::2], values[1::2]
     if len(values) == 4:
         xs, ys = ([centre - side / 2, centre + side / 2] for centre, side in (xs, ys))
     shares = min(xs), min(ys), max(xs), max(ys)
+    # The corners of a turned box may lie well outside the photo, but its centre does not.
+    for low, high in (shares[::2], shares[1::2]):
+        if not -SLACK <= (low + high) / 2 <= 1 + SLACK or high - low > 2:
+            raise row.error("fractions of the photo's width and height, and not pixels")
     box = [min(max(share, 0), 1) * side for share, side in zip(shares, size * 2, strict=True)]
     return LabelledBox(box, classes[int(number)] if classes else str(int(number)))
 
@@ -168,6 +223,7 @@ def _beyond(photos: list[Path], root: Path) -> list[Path]:
 
 def read_yolo(root: Path, files: list[Path]) -> BoxFolder:
     """Read the ``files`` under ``root``. An image with no label file has no objects."""
+    root, files = root.absolute(), [file.absolute() for file in files]
     skipped: list[str] = []
     file, content = _description(root, files)
     classes = _described_classes(file, content) if file else _listed_classes(files)
@@ -193,7 +249,8 @@ def read_yolo(root: Path, files: list[Path]) -> BoxFolder:
             if owners.setdefault(label, photo) != photo:
                 raise ValueError(f"{label} could be for {owners[label]} or {photo}: rename one")
             size, posed = image_size(photo), "kpt_shape" in content
-            image.objects.extend(_object(row, classes, size, posed) for row in read_rows(label))
+            rows = {tuple(row.text.split()): row for row in read_rows(label)}  # without repeats
+            image.objects.extend(_object(row, classes, size, posed) for row in rows.values())
         parts[part].append(image)
     read = {image.path for part in parts.values() for image in part}
     if left := labels.keys() - read:

@@ -208,3 +208,23 @@ def test_a_coco_class_name_is_trimmed_and_never_blank(tmp_path):
     for blank in (None, " "):
         with pytest.raises(ValueError, match="give each a name"):
             classes(blank)
+
+
+@pytest.mark.parametrize("alone", [True, False])
+def test_an_ignored_object_is_never_shown_in_training(tmp_path, alone):
+    content = write_coco(tmp_path / "train.json", tmp_path / "train", count=2)
+    write_coco(tmp_path / "test.json", tmp_path / "test", count=2)
+    number = 0 if alone else 1  # whose wanted box is [8, 4, 38, 44]
+    crowd = {"image_id": number, "category_id": 1, "bbox": [30, 30, 30, 30], "iscrowd": 1}
+    content["annotations"].append(crowd)
+    (tmp_path / "train.json").write_text(json.dumps(content))
+    steps = [{"type": "LoadImageFromFile"}]
+    trained, scored = (
+        CocoFolderDataset(str(tmp_path), "trainval", steps, test_mode=mode)[number]["img"]
+        for mode in (False, True)
+    )
+    hidden = np.zeros((64, 64), bool)
+    hidden[30:60, 30:60] = True
+    hidden[4:44, 8:38] &= alone
+    assert (trained == scored)[~hidden].all()
+    assert len(np.unique(trained[hidden])) == 1 < len(np.unique(scored[hidden]))

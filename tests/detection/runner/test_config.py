@@ -85,6 +85,7 @@ def test_all_data_reads_every_part(stock_config, tmp_path):
         ({"size": (640, 960)}, "as 640 x 960, but upright it is 64 x 96"),
         ({"box": None}, r"test\.json has no boxes"),
         ({"box": (60, 8, 30, 30)}, r"mostly outside .*test\.png"),
+        ({"box": (0.8, 0.5, 0.4, 0.1)}, "in pixels"),
     ],
 )
 def test_a_fault_is_named_in_our_data_sets_and_in_mmdets(stock_config, tmp_path, fault, message):
