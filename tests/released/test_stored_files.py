@@ -1,6 +1,5 @@
 """What the first release wrote opens today, with the same outputs. make_files.py wrote it."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -10,39 +9,14 @@ import timm
 import torch
 from timm.optim import create_optimizer_v2
 from timm.task import load_task_ema_checkpoint, resume_task_checkpoint
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ensemble_plugins.classification import EnsembleTask, member_outputs, wrap
 from ensemble_plugins.retrieval import BIEREmbedder
+from tests.released.answers import QUERIES, assert_holds, checkpoint_of, read_json, run_options
 
 RUNS = ["classifier", "treenet", "windows", "embedder", "retinanet", "coco", "acf"]
 MODELS = [*RUNS, "timm", "mmdet"]
 JOBS = ["classifier", "embedder", "retinanet"]
-QUERIES = ["queries/tall.png", "queries/wide.png"]
-
-
-def assert_holds(actual, expected, place="it"):
-    """Require all of ``expected``, to rounding. A dictionary may have gained keys."""
-    if isinstance(expected, dict):
-        for key, value in expected.items():
-            assert key in actual, f"{place} lacks {key!r}"
-            assert_holds(actual[key], value, f"{place}[{key!r}]")
-    elif isinstance(expected, list):
-        assert len(actual) == len(expected), place
-        for index, pair in enumerate(zip(actual, expected, strict=True)):
-            assert_holds(*pair, f"{place}[{index}]")
-    elif isinstance(expected, float):
-        assert actual == pytest.approx(expected, rel=2e-4, abs=2e-5), place
-    else:
-        assert actual == expected, place
-
-
-def read_json(path):
-    return json.loads(Path(path).read_text())
-
-
-def checkpoint_of(released, name):
-    return released["hosts"][name]["checkpoint"] if name not in RUNS else f"runs/{name}/final.pth"
 
 
 def check_outputs(cli, released, name, source):
@@ -50,18 +24,6 @@ def check_outputs(cli, released, name, source):
     if name == "embedder":
         expected = [{"vector": vector} for vector in expected]
     assert_holds(cli.lines("predict", source, *QUERIES, "--device", "cpu"), expected)
-
-
-def run_options(released, name):
-    return f"{name}.py", "--data", released["runs"][name]["data"], "--device", "cpu"
-
-
-@pytest.fixture
-def steps():
-    """Return a list that grows with each step of any optimiser."""
-    taken = []
-    with register_optimizer_step_post_hook(lambda *_: taken.append(1)):
-        yield taken
 
 
 @pytest.mark.parametrize("name", MODELS)
