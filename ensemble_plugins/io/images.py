@@ -115,13 +115,11 @@ def read_image(path: Path) -> Image.Image:
         return upright_rgb(stored)
 
 
-def check_image(path: Path) -> None:
-    """Raise what ``read_image`` would for a damaged file, in a fraction of the time for a JPEG."""
+def read_preview(path: Path, side: int) -> Image.Image:
+    """Return ``read_image`` squashed to a small square, in a fraction of the time for a JPEG."""
     with _opened(path) as image:
-        image.draft(None, (1, 1))
-        image.load()
-        if image.mode in ("I", "F"):
-            upright_rgb(image)
+        image.draft(None, (side, side))
+        return upright_rgb(image).resize((side, side), Image.Resampling.BILINEAR, reducing_gap=2)
 
 
 def is_hidden(name: str) -> bool:

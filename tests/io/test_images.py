@@ -86,7 +86,7 @@ def test_a_dark_16_bit_image_stays_dark(tmp_path, name):
 @pytest.mark.parametrize("values", [(-1, 1), (0, np.nan), (0, 1e6), (0, 3.7)])
 def test_a_float_image_of_no_known_range_is_named(tmp_path, values):
     Image.fromarray(np.array([values], np.float32)).save(tmp_path / "a.tif")
-    for read in (images.read_image, images.check_image):
+    for read in (images.read_image, lambda path: images.read_preview(path, 8)):
         with pytest.raises(ValueError, match=r"a\.tif \(its values run from"):
             read(tmp_path / "a.tif")
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import sys
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +11,7 @@ from mmengine.registry import DATASETS
 
 from ensemble_plugins.engine.config.editing import nested_dicts
 from ensemble_plugins.io.digests import file_digest
-from ensemble_plugins.io.images import check_image
-from ensemble_plugins.io.progress import track
-
-
-@lru_cache(maxsize=1 << 20)
-def _checked_digest(path: Path, *_stamps: int) -> bytes:
-    check_image(path)
-    return bytes.fromhex(file_digest(path))
-
-
-def _image_digest(path: Path) -> bytes:
-    """A comparison reads the same images for every run, so an unchanged file is read once."""
-    if not path.is_file():
-        raise FileNotFoundError(f"no image at {path}")
-    status = path.stat()
-    return _checked_digest(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+from ensemble_plugins.io.inspection import inspect_images
 
 
 def _paths(dataset: Any) -> list[Path]:
@@ -45,8 +29,7 @@ def _check_loaders(loaders: dict[str, Any]) -> tuple[str, list[str]]:
     for name, loader in loaders.items():
         dataset = DATASETS.build(loader["dataset"])
         paths = _paths(dataset)
-        for path in track(paths, f"check {name} images", len(paths)):
-            digest.update(_image_digest(path))
+        digest.update(b"".join(facts.digest for facts in inspect_images(paths)))
         for node in nested_dicts(loader["dataset"]):
             listing = Path(node.get("data_root") or "", node.get("ann_file") or "")
             digest.update(bytes.fromhex(file_digest(listing) if listing.is_file() else ""))

@@ -1,0 +1,58 @@
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from ensemble_plugins.io.copies import are_copies, copy_groups, signatures_of, without_near_copies
+
+
+def photo(seed):
+    coarse = np.random.default_rng(seed).integers(0, 255, (12, 12, 3), np.uint8)
+    return Image.fromarray(coarse).resize((96, 96), Image.Resampling.BICUBIC)
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(image, name):
+        image.save(tmp_path / name)
+        return tmp_path / name
+
+    return save
+
+
+def test_copies_and_near_copies_are_told_from_other_photos(save, tmp_path):
+    first = save(photo(0), "a.png")
+    paths = [
+        shutil.copy(first, tmp_path / "a (1).png"),
+        save(photo(0).resize((80, 80)), "smaller.jpg"),
+        save(photo(0).crop((2, 0, 96, 96)), "burst.png"),
+        save(photo(0).point(lambda level: level // 2), "dark.png"),
+        *(save(photo(seed), f"{seed}.png") for seed in range(1, 30)),
+    ]
+    found = are_copies(signatures_of(paths), signatures_of([first]))
+    assert np.flatnonzero(found).tolist() == [0, 1]
+    assert without_near_copies(paths, [first]) == paths[3:]
+    assert without_near_copies(paths, []) == paths
+    for near, together in (False, 2), (True, 3):
+        groups = copy_groups(signatures_of(paths), near=near).tolist()
+        assert groups[:together] == groups[:1] * together
+        assert len(set(groups)) == len(paths) - together + 1
+
+
+@pytest.mark.parametrize(("scene", "count"), [(photo(0), 24), (Image.new("RGB", (96, 96)), 4)])
+def test_a_fixed_cameras_pictures_and_blank_ones_are_copies_only_by_their_bytes(save, scene, count):
+    paths = []
+    for number in range(count):
+        (marked := scene.copy()).putpixel((3 * number, 40), (255, 0, 0))
+        paths.append(save(marked, f"{number}.png"))
+    signatures = signatures_of(paths)
+    assert len(set(copy_groups(signatures, near=True).tolist())) == count
+    half = count // 2
+    assert are_copies(signatures[: half + 1], signatures[half:]).tolist() == [False] * half + [True]
+    assert without_near_copies(paths[:half], paths[half:]) == paths[:half]
+
+
+def test_a_file_that_changes_is_read_again(save):
+    before = signatures_of([save(photo(0), "a.png")])
+    assert not are_copies(signatures_of([save(photo(1), "a.png")]), before).any()
