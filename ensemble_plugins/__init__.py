@@ -13,11 +13,23 @@ if TYPE_CHECKING:
     from ensemble_plugins.api.models import export, load
     from ensemble_plugins.api.runs import compare, train
     from ensemble_plugins.core.averaging import average
+    from ensemble_plugins.teachers.frozen import Teachers
 
 __version__ = "0.2.0"
-__all__ = ["__version__", "average", "compare", "distil", "export", "load", "merge", "train"]
+__all__ = [
+    "Teachers",
+    "__version__",
+    "average",
+    "compare",
+    "distil",
+    "export",
+    "load",
+    "merge",
+    "train",
+]
 
 _HOMES = {
+    "Teachers": "teachers.frozen",
     "average": "core.averaging",
     "compare": "api.runs",
     "distil": "api.merge",

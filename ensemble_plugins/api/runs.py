@@ -23,6 +23,9 @@ def train(
     work_dir: str | Path | None = None,
     cfg_options: Options = (),
     classes: str | None = None,
+    model: str | None = None,
+    teachers: Sequence[str | Path] | None = None,
+    unlabelled: str | Path | None = None,
     all_data: bool = False,
     seed: int | None = None,
     amp: bool = False,
@@ -34,13 +37,14 @@ def train(
 
     ``cfg_options`` is a list of ``"key=value"``, or a dictionary of dotted keys.
     """
-    from ensemble_plugins.api.preparation import new_run
+    from ensemble_plugins.api.preparation import new_run, with_models
     from ensemble_plugins.engine.config.editing import overridden
     from ensemble_plugins.engine.train import train
 
     if resume and overwrite:
         raise ValueError("resume keeps the earlier run and overwrite replaces it: choose one")
     with new_run(config, "", data, work_dir, cfg_options, classes, device, overwrite) as run:
+        run = with_models(run, model, teachers, unlabelled)
         seed = run.config.get("randomness", {}).get("seed", 0) if seed is None else seed
         flags = {name: True for name, given in (("all_data", all_data), ("amp", amp)) if given}
         settings = overridden(run.config, {"randomness": {"seed": seed}, **flags})
@@ -76,6 +80,9 @@ def compare(
     work_dir: str | Path | None = None,
     cfg_options: Options = (),
     classes: str | None = None,
+    model: str | None = None,
+    teachers: Sequence[str | Path] | None = None,
+    unlabelled: str | Path | None = None,
     seeds: int = 3,
     split: str = "test",
     tune: int | None = None,
@@ -83,11 +90,12 @@ def compare(
     device: str | None = None,
 ) -> Results:
     """Train a config beside its baseline, write the report, and return ``comparison.json``."""
-    from ensemble_plugins.api.preparation import new_run
+    from ensemble_plugins.api.preparation import new_run, with_models
     from ensemble_plugins.core.checks import check_choice
     from ensemble_plugins.engine.compare.comparison import compare
 
     check_choice("split", split, ("val", "test"))
     suffix = f"_compare_{split}"
     with new_run(config, suffix, data, work_dir, cfg_options, classes, device, overwrite) as run:
+        run = with_models(run, model, teachers, unlabelled)
         return Results(compare(run, seeds=seeds, split=split, tune=tune), run.work_dir)

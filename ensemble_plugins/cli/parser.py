@@ -41,6 +41,19 @@ def _add_run_options(parser: argparse.ArgumentParser, *, resumes: bool = False) 
         existing.add_argument("--resume", action="store_true", help="continue a stopped run")
 
 
+def _add_models(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", metavar="NAME", help="the timm model to deploy, or a detector's backbone")
+    add(
+        "--teacher",
+        action="append",
+        dest="teachers",
+        metavar="NAME_OR_FILE",
+        help="a timm name, checkpoint or export that replaces the config's teachers; repeatable",
+    )
+    add("--unlabelled", type=Path, metavar="DIR", help="more images for the teachers to label")
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="ensemble-plugins",
@@ -57,6 +70,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     train = command("train", "train and test a config; write final.pth and metrics.json")
     _add_run_options(train, resumes=True)
+    _add_models(train)
     train.add_argument("--seed", type=int, metavar="N", help="default: the config's, or 0")
     train.add_argument("--amp", action="store_true", help="train in mixed precision")
     train.add_argument(
@@ -69,6 +83,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     compare = command("compare", "train a config and its baseline; write report.html")
     _add_run_options(compare)
+    _add_models(compare)
     compare.add_argument("--seeds", type=int, default=3, metavar="N", help="default: 3")
     compare.add_argument("--split", choices=("val", "test"), default="test", help="default: test")
     compare.add_argument(

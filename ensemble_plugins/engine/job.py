@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.config.stored import described
 from ensemble_plugins.engine.deploy.predictions import Predictor
+from ensemble_plugins.teachers.teacher import Teacher
 
 Loader = dict[str, Any]
 """The settings of a data loader, as under a config's ``train_dataloader``."""
@@ -77,6 +78,16 @@ class Job(ABC):
     @abstractmethod
     def teach(self, student: Any, teachers: Sequence[Any], **settings: Any) -> None:
         """Make the student's loss distil from these models."""
+
+    def as_teacher(self, source: Checkpoint | Path) -> Teacher:
+        """Return a trained model, or the export in a folder, as a teacher of any job."""
+        raise ValueError(
+            f"{getattr(source, 'path', source)} gives no vectors, so it cannot teach here"
+        )
+
+    def set_model(self, config: Config, name: str) -> None:
+        """Apply ``--model``."""
+        raise ValueError("--model does not apply to this config: set its model with --cfg-options")
 
     def calibrate(self, checkpoint: Checkpoint, given: float | list[Any]) -> Checkpoint:
         """Fold in a temperature: the given one, or the best for these ``test_step`` results."""

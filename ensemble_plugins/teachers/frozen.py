@@ -1,53 +1,57 @@
-"""Frozen networks, each shown the student's images in its own normalisation and size."""
+"""Several frozen networks, each shown the student's images in its own normalisation and size."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ensemble_plugins.core.checks import check_count
-from ensemble_plugins.core.diversity import at_least_float32
+from ensemble_plugins.core.checks import MAX_MEMBERS, check_count
+from ensemble_plugins.teachers.loading import LARGEST_SIDE, Source, load_teacher
+
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
-@dataclass
-class Teacher:
-    network: nn.Module
-    normalisation: dict[str, Any]
-    """Its ``mean`` and ``std``. Without them it takes the student's."""
-    size: tuple[int, int] | None = None
+class Teachers(nn.Module):
+    """Frozen networks of any architecture, for knowledge distillation.
 
-    def adapt(self, images: Tensor, normalisation: dict[str, Any]) -> Tensor:
-        """Return images that have ``normalisation`` as this network expects them."""
-        scales = [
-            [given.get(k) for k in ("mean", "std")] for given in (normalisation, self.normalisation)
-        ]
-        if scales[0] != scales[1] and all(scales[0] + scales[1]):
-            ours, theirs = (images.new_tensor(scale)[..., None, None] for scale in scales)
-            images = (images * ours[1] + ours[0] - theirs[0]) / theirs[1]
-        if self.size and self.size != images.shape[2:]:
-            resized = F.interpolate(images.float(), self.size, mode="bicubic", antialias=True)
-            images = resized.to(images)
-        return images
+    Calling it on a batch of images returns a list with each teacher's vectors, ``(batch, width)``.
+    The networks follow the images' device. They are not children of this module, so they stay out
+    of every state dict, optimiser and EMA copy.
 
+    Args:
+        teachers: timm names, checkpoints, exports' folders or modules. Modules are copied.
+        normalisation: the ``mean`` and ``std`` of the images that it will be given, such as the
+            student's ``pretrained_cfg``. The default is ImageNet's.
+        size: the largest side at which a timm name sees the images.
+    """
 
-class Teachers:
-    """No module, so they stay out of the student's weights, and in evaluation mode."""
-
-    def __init__(self, teachers: Sequence[Teacher], normalisation: dict[str, Any]) -> None:
-        check_count("the number of teachers", len(teachers))
-        self.teachers, self.normalisation = list(teachers), normalisation
-        for teacher in teachers:
-            teacher.network.requires_grad_(False).eval()
+    def __init__(
+        self,
+        teachers: Source | Sequence[Source],
+        normalisation: Mapping[str, Any] = IMAGENET,
+        size: int = LARGEST_SIDE,
+    ) -> None:
+        super().__init__()
+        one = isinstance(teachers, str | os.PathLike) or not isinstance(teachers, Sequence)
+        sources: Any = [teachers] if one else teachers
+        check_count("the number of teachers", len(sources), MAX_MEMBERS)
+        check_count("the teachers' size", size, 4096)
+        self.teachers = [load_teacher(source, size) for source in sources]
+        self.normalisation = normalisation
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Teachers":
-        return self  # a moving average of the student needs none of its own
+        return self
 
-    @torch.no_grad()
-    def __call__(self, images: Tensor) -> list[Tensor]:
-        return [
-            at_least_float32(each.network.to(images.device)(each.adapt(images, self.normalisation)))
-            for each in self.teachers
-        ]
+    @cached_property
+    def widths(self) -> list[int]:
+        """The width of each teacher's vectors."""
+        return [teacher.width for teacher in self.teachers]
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        return [each.vectors(each.adapt(images, self.normalisation)) for each in self.teachers]
+
+    def outputs(self, images: Tensor) -> list[Tensor]:
+        """Return what each network itself returns, such as a classifier's logits."""
+        return [each.outputs(each.adapt(images, self.normalisation)) for each in self.teachers]

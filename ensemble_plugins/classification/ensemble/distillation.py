@@ -13,19 +13,12 @@ from ensemble_plugins.core.averaging import check_classes
 from ensemble_plugins.core.checks import check_weight
 from ensemble_plugins.core.diversity import at_least_float32
 from ensemble_plugins.core.objectives import distillation_loss
-from ensemble_plugins.teachers.frozen import Teacher, Teachers
+from ensemble_plugins.teachers.frozen import Teachers
+from ensemble_plugins.teachers.loading import module_teacher
 
 
 def _config(model: nn.Module) -> dict[str, Any]:
     return getattr(unwrap_model(model), "pretrained_cfg", {})
-
-
-def _teacher(network: nn.Module, side: int | None) -> Teacher:
-    config, size = _config(network), (side, side) if side else None
-    if size is None and config.get("fixed_input_size"):
-        built_for = getattr(getattr(network, "patch_embed", None), "img_size", None)
-        size = tuple(built_for or config["input_size"][1:])
-    return Teacher(network, config, size)
 
 
 class LogitDistillation:
@@ -46,12 +39,14 @@ class LogitDistillation:
         names = ["the student", *(f"teacher {number}" for number in range(len(teachers)))]
         check_classes([_config(m).get("label_names") or () for m in (student, *teachers)], names)
         pairs = zip(teachers, sizes or [None] * len(teachers), strict=True)
-        self.teachers = Teachers([_teacher(*pair) for pair in pairs], _config(student))
+        self.teachers = Teachers(
+            [module_teacher(net, side=side) for net, side in pairs], _config(student)
+        )
         self.temperature, self.label_weight = temperature, label_weight
 
     def __call__(self, images: Tensor, logits: Tensor, label_loss: Tensor | None) -> Tensor:
         """Return the loss of the student's ``logits`` on ``images``."""
-        answers = self.teachers(images)
+        answers = self.teachers.outputs(images)
         if odd := [answer.shape[1] for answer in answers if answer.shape != logits.shape]:
             raise ValueError(
                 f"a teacher has {odd[0]} classes and the student {logits.shape[1]}: "

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ensemble_plugins.core.checks import check_weight
 from ensemble_plugins.retrieval.losses.distillation import SimilarityDistillationLoss
-from ensemble_plugins.teachers.frozen import Teacher, Teachers
+from ensemble_plugins.teachers.frozen import Teachers
+from ensemble_plugins.teachers.teacher import Teacher
 
 
 class Distillation:

@@ -134,4 +134,4 @@ def test_the_other_heads_configs_train_on_the_same_folder(cli, run, head):
     options = OPTIONS | {"train_dataloader.dataset.pipeline.2.scale": (128, 128)}
     arguments = "--data", run / "data", "--work-dir", "run", *flags(options)
     assert "coco/bbox_mAP" in cli.json("train", f"detection/grid_{head}_coco", *arguments)
-    assert "loss_grid" in next(Path("run").glob("*/*.log")).read_text("utf-8")
+    assert "loss_grid" in min(Path("run").glob("*/*.log")).read_text("utf-8")

@@ -1,0 +1,82 @@
+"""Making a teacher of a timm name, a checkpoint, an export or a module."""
+
+import copy
+import os
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ensemble_plugins.io.progress import say
+from ensemble_plugins.teachers.teacher import Teacher
+
+Source = str | os.PathLike[str] | nn.Module | Teacher
+LARGEST_SIDE = 224
+"""A pretrained network's default is capped here: DINOv2's own 518 costs seven times as much."""
+
+
+def module_teacher(network: Any, name: str = "", side: int | None = None) -> Teacher:
+    """Freeze ``network`` itself. A timm model says how its images are normalised and sized."""
+    config, size = getattr(network, "pretrained_cfg", {}), (side, side) if side else None
+    if size is None and config.get("fixed_input_size"):
+        built_for = getattr(getattr(network, "patch_embed", None), "img_size", None)
+        size = tuple(built_for or config["input_size"][1:])
+    name = name or config.get("architecture") or type(network).__name__
+    return Teacher(network, config, size, name, list(config.get("label_names") or ()))
+
+
+def _pretrained(name: str, most: int) -> Teacher:
+    import timm
+
+    try:
+        config = timm.get_pretrained_cfg(name)
+    except RuntimeError:  # an unknown tag
+        config = None
+    if config is None or not config.has_weights:
+        raise ValueError(
+            f"the teacher {name!r} is not a file, an export or a pretrained timm model: "
+            "check the path, or see timm.list_models(pretrained=True)"
+        )
+    side, options = min(config.input_size[-1], most), {}
+    if config.fixed_input_size:
+        with torch.device("meta"):
+            outline = timm.create_model(name)
+        if hasattr(outline, "num_prefix_tokens") and hasattr(outline, "set_input_size"):
+            step = outline.patch_embed.patch_size[0]  # a plain ViT takes any whole patches
+            options["img_size"] = side = step * -(-side // step)
+        else:
+            side = config.input_size[-1]
+    origin, licence = config.hf_hub_id or config.url, config.license or "not stated"
+    say(f"teacher {name}: downloaded once from {origin}, licence {licence}")
+    try:
+        network = timm.create_model(name, pretrained=True, num_classes=0, **options)
+    except (OSError, RuntimeError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(
+            f"cannot download the teacher {name} ({reason}): "
+            "check the network, or set teachers=None"
+        ) from error
+    return module_teacher(network, name, side)
+
+
+def load_teacher(source: Source, size: int = LARGEST_SIDE, model: str | None = None) -> Teacher:
+    """Return a frozen teacher. A module is copied, and the random streams are left as they were.
+
+    Args:
+        source: a timm name, a checkpoint, an export's folder or a module.
+        size: the largest side at which a timm name sees images. The others keep their own.
+        model: the timm model that a bare state dict belongs to.
+    """
+    if isinstance(source, Teacher):
+        return source
+    if isinstance(source, nn.Module):
+        return module_teacher(copy.deepcopy(getattr(source, "module", source)))
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"a teacher is a timm name, a path or a module, got {source!r}")
+    with torch.random.fork_rng([]):
+        if not Path(source).exists():
+            return _pretrained(str(source), size)
+        # Only the job that wrote a file can rebuild its model, so this needs the `cli` extra.
+        return import_module("ensemble_plugins.api.teachers").read_teacher(Path(source), model)

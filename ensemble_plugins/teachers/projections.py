@@ -1,0 +1,49 @@
+"""The layers through which a student predicts its teachers' vectors. Deploying drops them."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ensemble_plugins.core.diversity import at_least_float32
+
+
+def _centred(vectors: Tensor) -> Tensor:
+    return vectors - vectors.mean(0)
+
+
+def vector_loss(predicted: Tensor, target: Tensor) -> Tensor:
+    """Return the mean of 1 - cosine along dimension 1. No gradient reaches the target.
+
+    >>> vector_loss(torch.tensor([[1.0, 0.0]]), torch.tensor([[0.0, 3.0]]))
+    tensor(1.)
+    """
+    return 1 - F.cosine_similarity(at_least_float32(predicted), target.detach()).mean()
+
+
+class Projections(nn.ModuleList):
+    """One linear map for each teacher, from the student's standardised features."""
+
+    def __init__(self, width: int, teacher_widths: Sequence[int]) -> None:
+        super().__init__(nn.Linear(width, own) for own in teacher_widths)
+
+    def forward(self, features: Tensor) -> list[Tensor]:
+        """``features`` is ``(samples, width)``. A sample is an image, or a place in a map."""
+        features = _centred(at_least_float32(features))
+        features = features * (features.square().mean(0) + 1e-5).rsqrt()
+        return [layer(features.to(layer.weight.dtype)) for layer in self]
+
+
+def teacher_loss(
+    predicted: Sequence[Tensor], vectors: Sequence[Tensor], *, centre: bool = True
+) -> Tensor:
+    """Return the mean ``vector_loss`` over teachers.
+
+    All of a network's vectors share a large part, so ``centre`` takes the batch's mean out.
+    """
+    shapes = [[tuple(each.shape) for each in side] for side in (predicted, vectors)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(f"expected teachers' vectors of the shapes {shapes[0]}, got {shapes[1]}")
+    targets = [_centred(each) if centre else each for each in map(at_least_float32, vectors)]
+    return torch.stack([*map(vector_loss, predicted, targets)]).mean()
