@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_MARGIN = 1.0
+_MARGIN, _NEIGHBOUR_TEMPERATURE = 1.0, 0.1
 
 
 def join_embeddings(embeddings: Sequence[Tensor]) -> Tensor:
@@ -26,6 +26,20 @@ def _cosines(embeddings: Tensor) -> Tensor:
 def squared_similarity_errors(student: Tensor, teacher: Tensor) -> Tensor:
     """Return (s_ij - t_ij)² for the cosines of two ``(batch, width)`` tensors, of any widths."""
     return (_cosines(student) - _cosines(teacher)).square()
+
+
+def neighbour_loss(student: Tensor, teacher: Tensor) -> Tensor:
+    """Return KL(teacher ‖ student) of each image's softmax over its cosines to the others."""
+    if (count := len(student)) < 3:
+        return 0 * student.sum()
+
+    def log_shares(embeddings: Tensor) -> Tensor:
+        others = _cosines(embeddings).flatten()[1:].view(count - 1, count + 1)[:, :-1]
+        return (others.reshape(count, count - 1) / _NEIGHBOUR_TEMPERATURE).log_softmax(1)
+
+    return F.kl_div(
+        log_shares(student), log_shares(teacher), reduction="batchmean", log_target=True
+    )
 
 
 def relaxed_contrastive_terms(student: Tensor, teacher: Tensor, sigma: float) -> Tensor:

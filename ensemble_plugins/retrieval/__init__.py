@@ -10,6 +10,7 @@ from ensemble_plugins.retrieval.losses.pair_losses import (
     BinomialDevianceLoss,
     SquaredContrastiveLoss,
 )
+from ensemble_plugins.retrieval.losses.teacher import TeacherLoss
 from ensemble_plugins.retrieval.network.embedder import BIEREmbedder
 from ensemble_plugins.retrieval.network.initialisation import diversify, whiten
 from ensemble_plugins.retrieval.network.trunk import MultiDepthTrunk
@@ -32,6 +33,7 @@ __all__ = [
     "RecallCalculator",
     "SimilarityDistillationLoss",
     "SquaredContrastiveLoss",
+    "TeacherLoss",
     "diversify",
     "evaluate",
     "whiten",

@@ -35,15 +35,13 @@ class Projections(nn.ModuleList):
         return [layer(features.to(layer.weight.dtype)) for layer in self]
 
 
-def teacher_loss(
-    predicted: Sequence[Tensor], vectors: Sequence[Tensor], *, centre: bool = True
-) -> Tensor:
+def teacher_loss(predicted: Sequence[Tensor], vectors: Sequence[Tensor]) -> Tensor:
     """Return the mean ``vector_loss`` over teachers.
 
-    All of a network's vectors share a large part, so ``centre`` takes the batch's mean out.
+    All of a network's vectors share a large part, so the batch's mean is taken out.
     """
     shapes = [[tuple(each.shape) for each in side] for side in (predicted, vectors)]
     if shapes[0] != shapes[1]:
         raise ValueError(f"expected teachers' vectors of the shapes {shapes[0]}, got {shapes[1]}")
-    targets = [_centred(each) if centre else each for each in map(at_least_float32, vectors)]
+    targets = [_centred(at_least_float32(each)) for each in vectors]
     return torch.stack([*map(vector_loss, predicted, targets)]).mean()

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ensemble_plugins.classification.ensemble import taps
+from ensemble_plugins.classification.ensemble.classifier_start import soften_new_classifier
 from ensemble_plugins.classification.ensemble.head import (
     head_of,
     is_ensemble,
@@ -22,14 +23,17 @@ Model = TypeVar("Model", bound=nn.Module)
 def wrap(model: Model, members: int = 4, **settings: Any) -> Model:
     """Make a timm classifier an ensemble, in place, and return it.
 
-    Unless it becomes a TreeNet or averages probabilities, its output does not change.
+    A trained model's output does not change, unless it becomes a TreeNet or averages
+    probabilities. A new classifier that timm drew very large is scaled down.
     The ``settings`` are the fields of :class:`Settings`.
     """
     if unknown := sorted(settings.keys() - KEYWORDS):
         raise TypeError(f"unknown option {unknown[0]!r}: choose from {', '.join(KEYWORDS)}")
     if is_ensemble(model):
         raise ValueError("the model is already an ensemble: fold it before wrapping it again")
-    attach(model, Settings(members=members, **settings))
+    checked = Settings(members=members, **settings)
+    soften_new_classifier(model)
+    attach(model, checked)
     return model
 
 

@@ -3,7 +3,7 @@
 It holds the settings and the weights that the stock model lacks, so ``fold`` only takes it away.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ from ensemble_plugins.classification.ensemble.reading import Reading, Seen
 from ensemble_plugins.classification.ensemble.settings import Settings
 from ensemble_plugins.classification.ensemble.windows import check_windows
 from ensemble_plugins.core.diversity import at_least_float32
+from ensemble_plugins.teachers.frozen import Teachers
+from ensemble_plugins.teachers.projections import Projections
 
 LAST_LAYER = "0"
 
@@ -62,6 +64,14 @@ class EnsembleHead(nn.Module):
             self.diversity[key] = LayerDiversity(settings, sizes[key])
         distils = settings.objective == "distillation"
         self.gate = nn.Linear(self.width, settings.members) if distils else None
+        self.teachers: Teachers | None = None
+        if isinstance(settings.teachers, Teachers):
+            self.teachers = settings.teachers
+        elif settings.teachers:
+            self.teachers = Teachers(settings.teachers, getattr(model, "pretrained_cfg", {}))
+        self.settings = replace(settings, teachers=None)  # or a copy of the model would copy them
+        widths = self.teachers.widths if self.teachers else settings.teacher_widths
+        self.projections = Projections(self.width, widths)
 
     def _last_sizes(self) -> list[int]:
         if self.branches:
@@ -101,7 +111,10 @@ class EnsembleHead(nn.Module):
         }
         weight = at_least_float32(classifier_weight.detach())
         gain = weight.square().sum() / len(weight)
-        return Terms(seen.logits, seen.members, seen.windows, votes, gain, supervised, diversity)
+        projected = self.projections(seen.hidden.mean(2)) if self.projections else []
+        return Terms(
+            seen.logits, seen.members, seen.windows, votes, gain, supervised, diversity, projected
+        )
 
 
 def unwrap(model: nn.Module) -> nn.Module:

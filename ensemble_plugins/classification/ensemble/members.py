@@ -57,6 +57,16 @@ class Terms(NamedTuple):
     """By a layer's place, its member classifiers' logits, ``(members, batch, classes)``."""
     diversity: dict[str, Tensor]
     """By a layer's place, its plain diversity loss."""
+    projected: list[Tensor]
+    """The prediction of each teacher's vectors, ``(batch, width)``."""
+
+    def of_images(self, kept: Tensor) -> "Terms":
+        """Return the terms of the images in a mask. A diversity loss stays the whole batch's."""
+
+        def rows(value: Tensor) -> Tensor:
+            return value[:, kept] if value.ndim == 3 else value[kept] if value.ndim == 2 else value
+
+        return tree_map_only(Tensor, rows, self)
 
 
 def by_image(outputs: Any, batch: int) -> Any:

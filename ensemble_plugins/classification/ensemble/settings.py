@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from typing import Any
 
 from ensemble_plugins.core.checks import MAX_MEMBERS, check_choice, check_count, check_weight
 
@@ -42,6 +43,11 @@ class Settings:
         window_layer: the name of a layer whose feature map is cut into windows.
         window_side: a window's side, as a fraction of the map's.
         window_weight: the weight of the windows' loss.
+        teachers: frozen networks whose vectors the model learns to predict: timm names,
+            checkpoints, exports, modules, or a ``Teachers``. They run on each batch.
+        teacher_weight: the weight of that loss.
+        teacher_widths: in place of ``teachers``, the widths of vectors that you computed
+            yourself, and give to the task as ``teacher_vectors``.
     """
 
     members: int = 4
@@ -63,6 +69,9 @@ class Settings:
     window_layer: str | None = None
     window_side: float = 0.5
     window_weight: float = 1.0
+    teachers: Any = None
+    teacher_weight: float = 8.0
+    teacher_widths: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         for name in ("diversity_layers", "supervised_layers"):
@@ -75,10 +84,11 @@ class Settings:
         check_choice("objective", self.objective, OBJECTIVES)
         check_choice("branch_init", self.branch_init, ("perturbed", "random", "copy"))
         check_weight("diversity_weight", self.weight_of_diversity)
-        weights = "ensemble_weight", "supervision_weight", "window_weight"
+        weights = "ensemble_weight", "supervision_weight", "window_weight", "teacher_weight"
         for name in ("overlap", *weights, "temperature", "window_side"):
             check_weight(name, getattr(self, name))
         faults = {
+            "give teachers or teacher_widths, not both": self.teachers and self.teacher_widths,
             "temperature must be above 0": self.temperature == 0,
             f"window_side must be above 0 and below 1, got {self.window_side}": (
                 not 0 < self.window_side < 1

@@ -1,15 +1,22 @@
 """The training step of an ensemble, as a timm task."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from timm.task import ClassificationTask
 from torch import Tensor, nn
 
-from ensemble_plugins.classification.ensemble.head import LAST_LAYER, head_of, run_for_terms
+from ensemble_plugins.classification.ensemble.head import (
+    LAST_LAYER,
+    EnsembleHead,
+    head_of,
+    run_for_terms,
+)
 from ensemble_plugins.classification.ensemble.members import Terms
 from ensemble_plugins.classification.ensemble.settings import Settings
 from ensemble_plugins.core import objectives
+from ensemble_plugins.teachers.projections import teacher_loss
 
 STATE_VERSION = 1
 _PREFIX = "ensemble."
@@ -47,14 +54,13 @@ def _objective(
     return loss
 
 
-def ensemble_losses(
-    model: nn.Module,
+def _label_losses(
+    head: EnsembleHead,
+    terms: Terms,
     criterion: objectives.Criterion,
-    images: Tensor,
     target: Tensor,
-    sample_ids: Tensor | None = None,
+    sample_ids: Tensor | None,
 ) -> dict[str, Tensor]:
-    head, terms = head_of(model), run_for_terms(model, images)
     settings, (members, _, classes) = head.settings, terms.members.shape
     loss = objective = _objective(settings, terms, criterion, target, sample_ids)
     if settings.ensemble_weight:
@@ -74,12 +80,35 @@ def ensemble_losses(
         loss, diversity = loss + settings.weight_of_diversity * term, diversity + value.detach()
     # A TreeNet sums over its members, so that each branch learns as fast as it would alone.
     loss = loss * (1 + len(head.branches))
-    return {
-        "loss": loss,
-        "output": terms.logits,
-        "members": objective.detach(),
-        "diversity": diversity,
-    }
+    return {"loss": loss, "members": objective.detach(), "diversity": diversity}
+
+
+def ensemble_losses(
+    model: nn.Module,
+    criterion: objectives.Criterion,
+    images: Tensor,
+    target: Tensor,
+    sample_ids: Tensor | None = None,
+    teacher_vectors: Sequence[Tensor] | None = None,
+) -> dict[str, Tensor]:
+    head, terms = head_of(model), run_for_terms(model, images)
+    labelled = terms
+    if terms.projected and target.ndim == 1 and not (known := target >= 0).all():
+        if not known.any():  # every weight must still get a gradient
+            known, criterion = ~known, lambda logits, _: 0 * logits.sum()
+        labelled, target = terms.of_images(known), target[known].clamp(min=0)
+        sample_ids = None if sample_ids is None else sample_ids[known]
+    losses = _label_losses(head, labelled, criterion, target, sample_ids)
+    if terms.projected:
+        if teacher_vectors is None and head.teachers is None:
+            raise ValueError("this model has teacher_widths: pass teacher_vectors to the task")
+        vectors = (
+            head.teachers(images) if head.teachers and teacher_vectors is None else teacher_vectors
+        )
+        taught = teacher_loss(terms.projected, vectors or ())
+        losses["loss"] = losses["loss"] + head.settings.teacher_weight * taught
+        losses["teachers"] = taught.detach()
+    return {**losses, "output": terms.logits}
 
 
 class EnsembleTask(ClassificationTask):
@@ -87,7 +116,8 @@ class EnsembleTask(ClassificationTask):
 
     The criterion (cross-entropy by default) is applied to each member, so mixup, smoothing and
     BCE carry over. The result has ``loss``, the logits in ``output``, and for logging the members'
-    loss in ``members`` and the unweighted diversity loss in ``diversity``.
+    loss in ``members`` and the unweighted diversity loss in ``diversity``. With teachers,
+    their unweighted loss is in ``teachers``.
     """
 
     def __init__(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -97,10 +127,19 @@ class EnsembleTask(ClassificationTask):
         super().__init__(model, *args, **kwargs)
 
     def forward(
-        self, input: Tensor, target: Tensor, sample_ids: Tensor | None = None
+        self,
+        input: Tensor,
+        target: Tensor,
+        sample_ids: Tensor | None = None,
+        teacher_vectors: Sequence[Tensor] | None = None,
     ) -> dict[str, Tensor]:
-        """``sample_ids``, a fixed number for each image, is needed for bagging alone."""
-        return ensemble_losses(self.trainable_module, self.criterion, input, target, sample_ids)
+        """With teachers, a label of -1 marks an unlabelled image.
+
+        Only bagging needs ``sample_ids``, a fixed number for each image. Only a model with
+        ``teacher_widths`` needs ``teacher_vectors``.
+        """
+        extras = sample_ids, teacher_vectors
+        return ensemble_losses(self.trainable_module, self.criterion, input, target, *extras)
 
     def get_task_state(self, module: nn.Module | None = None, ema: bool = False) -> dict[str, Any]:
         head = head_of(self.get_eval_model(module, ema))

@@ -1,0 +1,63 @@
+"""Learning from frozen networks, as a pytorch-metric-learning loss."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ensemble_plugins.core.checks import MAX_MEMBERS, check_count, check_counts, check_weight
+from ensemble_plugins.core.diversity import at_least_float32
+from ensemble_plugins.core.similarity import join_embeddings, neighbour_loss
+from ensemble_plugins.retrieval.losses.base import CompositeLoss, reduced
+from ensemble_plugins.teachers.projections import Projections, teacher_loss
+
+
+class TeacherLoss(CompositeLoss):
+    """Teaches an embedding its teachers' vectors, and which images they find alike.
+
+    Call it as ``loss(embeddings, ref_emb=teachers(images))``. Labels are not needed. It has one
+    projection for each teacher, so give ``loss.parameters()`` to an optimiser.
+
+    Args:
+        embedding_size: the width of the student's embedding.
+        teacher_sizes: the width of each teacher's vectors, which is ``Teachers.widths``.
+        similarity_weight: the weight of the loss on each image's neighbours in the batch.
+    """
+
+    def __init__(
+        self,
+        embedding_size: int,
+        teacher_sizes: Sequence[int],
+        similarity_weight: float = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        check_count("embedding_size", embedding_size)
+        check_weight("similarity_weight", similarity_weight)
+        super().__init__(**kwargs)
+        self.sizes = check_counts("teacher_sizes", teacher_sizes, MAX_MEMBERS)
+        self.projections = Projections(embedding_size, self.sizes)
+        self.similarity_weight = similarity_weight
+
+    def forward(
+        self,
+        embeddings: Tensor,
+        labels: Tensor | None = None,
+        indices_tuple: tuple[Tensor, ...] | None = None,
+        ref_emb: Tensor | Sequence[Tensor] | None = None,
+        ref_labels: Tensor | None = None,
+    ) -> Any:
+        vectors = [ref_emb] if isinstance(ref_emb, Tensor) else list(ref_emb or ())
+        wanted = [(len(embeddings), size) for size in self.sizes]
+        if [tuple(each.shape) for each in vectors] != wanted:
+            raise ValueError(f"give the teachers' vectors, of the shapes {wanted}, as ref_emb=")
+        joined = torch.cat([at_least_float32(each.detach()) for each in vectors], dim=1)
+        return super().forward(embeddings, None, None, joined.to(embeddings.device), None)
+
+    def compute_loss(
+        self, embeddings: Tensor, labels: Any, indices_tuple: Any, ref_emb: Tensor, ref_labels: Any
+    ) -> dict[str, Any]:
+        vectors = (ref_emb - ref_emb.mean(0)).split(list(self.sizes), dim=1)
+        loss = teacher_loss(self.projections(embeddings), vectors)
+        neighbours = neighbour_loss(embeddings, join_embeddings(vectors).to(embeddings))
+        return {"loss": reduced(loss + self.similarity_weight * neighbours)}
