@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from mmengine.dist import barrier, is_main_process
 
 from ensemble_plugins.api.jobs import job_named
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
-from ensemble_plugins.engine.config.editing import overridden, set_data_root
+from ensemble_plugins.engine.config.editing import set_data_root
 from ensemble_plugins.engine.config.loading import load_config
 from ensemble_plugins.engine.job import Job
 from ensemble_plugins.engine.run import Run
@@ -64,26 +63,6 @@ def new_run(
         with naming_full_disk(folder):
             attach_data(job, config, None if data is None else Path(data), folder)
             yield Run(job, config, folder, device, folder.name, overwrite=overwrite)
-
-
-def with_models(
-    run: Run,
-    model: str | None,
-    teachers: Sequence[str | Path] | None,
-    unlabelled: str | Path | None,
-) -> Run:
-    """Apply ``--model``, ``--teacher`` and ``--unlabelled``."""
-    config = overridden(run.config, {})
-    if model is not None:
-        run.job.set_model(config, model)
-    if (teachers := config.get("teachers") if teachers is None else teachers) is not None:
-        given = [teachers] if isinstance(teachers, str | Path) else teachers
-        config.teachers = [str(each) if isinstance(each, Path) else each for each in given]
-    if unlabelled := unlabelled or config.get("unlabelled"):
-        if not Path(unlabelled).exists():
-            raise FileNotFoundError(f"no images at {unlabelled}: check --unlabelled")
-        config.unlabelled = str(Path(unlabelled).resolve())
-    return replace(run, config=config)
 
 
 def following_training(config: Config, trained: Checkpoint) -> Config:

@@ -37,7 +37,8 @@ def train(
 
     ``cfg_options`` is a list of ``"key=value"``, or a dictionary of dotted keys.
     """
-    from ensemble_plugins.api.preparation import new_run, with_models
+    from ensemble_plugins.api.model_flags import with_models
+    from ensemble_plugins.api.preparation import new_run
     from ensemble_plugins.engine.config.editing import overridden
     from ensemble_plugins.engine.train import train
 
@@ -90,7 +91,8 @@ def compare(
     device: str | None = None,
 ) -> Results:
     """Train a config beside its baseline, write the report, and return ``comparison.json``."""
-    from ensemble_plugins.api.preparation import new_run, with_models
+    from ensemble_plugins.api.model_flags import with_models
+    from ensemble_plugins.api.preparation import new_run
     from ensemble_plugins.core.checks import check_choice
     from ensemble_plugins.engine.compare.comparison import compare
 

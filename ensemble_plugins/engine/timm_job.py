@@ -26,9 +26,6 @@ class TimmJob(Job):
             model.pretrained = True
             model.model_kwargs = {**(model.get("model_kwargs") or {}), load_from.KEYWORD: source}
 
-    def set_model(self, config: Config, name: str) -> None:
-        config.model.name = name
-
     def set_class_folders(self, config: Config, which: str) -> None:
         check_choice("--classes", which, CLASS_FOLDERS)
         for node in loader_nodes(config):
