@@ -33,7 +33,6 @@ train_dataloader = dict(
     dataset=dict(type="RetrievalImages", data_root=None, split="trainval", size=224, cache=True),
 )
 test_dataloader = dict(
-    batch_size=16,
     sampler=dict(type="DefaultSampler", shuffle=False),
     collate_fn=dict(type="default_collate"),
     dataset=dict(type="RetrievalImages", data_root=None, split="test", size=224),

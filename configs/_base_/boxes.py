@@ -17,7 +17,6 @@ train_dataloader = dict(
     ),
 )
 test_dataloader = dict(
-    batch_size=1,
     sampler=dict(type="DefaultSampler", shuffle=False),
     dataset=dict(
         data_root=None,

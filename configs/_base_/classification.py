@@ -18,7 +18,6 @@ train_dataloader = dict(
     dataset=dict(type="ClassFolders", data_root=None, split="trainval", size=32, cache=True),
 )
 test_dataloader = dict(
-    batch_size=64,
     sampler=dict(type="DefaultSampler", shuffle=False),
     collate_fn=dict(type="default_collate"),
     dataset=dict(type="ClassFolders", data_root=None, split="test", size=32),

@@ -19,7 +19,6 @@ tune = dict(_delete_=True, optim_wrapper=dict(optimizer=dict(lr=4, weight_decay=
 
 train_dataloader = dict(
     batch_size=32,
-    num_workers=2,
     dataset=dict(
         size=224,
         cache=False,
@@ -29,8 +28,6 @@ train_dataloader = dict(
     ),
 )
 test_dataloader = dict(
-    batch_size=16,
-    num_workers=2,
     dataset=dict(size=224, crop_share="pretrained", interpolation="pretrained"),
 )
 

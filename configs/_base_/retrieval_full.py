@@ -9,11 +9,10 @@ baseline = dict(
 
 train_dataloader = dict(
     batch_size=120,
-    num_workers=8,
     sampler=dict(images=60_000),
     dataset=dict(augment="crop", cache=False),
 )
-test_dataloader = dict(batch_size=128, num_workers=8, dataset=dict(crop_share=0.875))
+test_dataloader = dict(dataset=dict(crop_share=0.875, crop_mode="center"))
 train_cfg = dict(max_epochs=10)
 optim_wrapper = dict(
     optimizer=dict(lr=3e-5), paramwise_cfg=dict(custom_keys=dict(embedder=dict(lr_mult=10)))

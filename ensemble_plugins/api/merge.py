@@ -1,6 +1,6 @@
 """``merge`` for checkpoints, and ``distil`` for a user's own training loop."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +64,12 @@ def merge(
             if name != wanted:
                 raise ValueError(f"{item.path} is a {name} model: merge it apart from {wanted}")
         job = job_named(wanted)
-        join_ranks(device, ((recipe or {}).get("env_cfg") or {}).get("dist_cfg"))
+        # The ranks meet before there is a recipe, if that is to come from the members.
+        machine: Any = [option for option in cfg_options if option.startswith("env_cfg")]
+        if isinstance(cfg_options, Mapping):
+            machine = {key: cfg_options[key] for key in machine}
+        apply_options(environment := recipe or Config(), machine)
+        device = join_ranks(device, (environment.get("env_cfg") or {}).get("dist_cfg"))
 
         def attach(settings: Config) -> Config:
             if classes is not None:
@@ -82,7 +87,7 @@ def merge(
         if data is not None and recipe is None:
             apply_options(recipe := recipe_of(members[0], wanted), cfg_options)
             attach(recipe)
-        elif cfg_options and recipe is None:
+        elif len(cfg_options) > len(machine) and recipe is None:
             raise ValueError("--cfg-options has nothing to change without --data or --config")
         run = Run(job, recipe or Config(), folder, device, overwrite=overwrite)
         return Results(merge(run, members, method, has_data=data is not None), folder)

@@ -14,7 +14,7 @@ from ensemble_plugins.api.jobs import job_named
 from ensemble_plugins.core.checks import check_count
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.deploy.predictions import Predictor, is_finite, shortlisted
-from ensemble_plugins.io.images import expand_images, read_image, upright_rgb
+from ensemble_plugins.io.images import Levels, expand_images, read_image, upright_rgb
 from ensemble_plugins.io.progress import track
 
 Picture = str | PathLike[str] | Image.Image
@@ -38,8 +38,9 @@ def _expanded(images: Picture | Iterable[Picture]) -> list[Path | Image.Image]:
 class Model:
     """A classifier, embedder or detector, as ``load`` returns it. ``job`` says which."""
 
-    def __init__(self, source: Path, job: str, predictor: Predictor) -> None:
+    def __init__(self, source: Path, job: str, predictor: Predictor, levels: Levels) -> None:
         self.source, self.job, self._predictor = source, job, predictor
+        self._levels = levels
 
     def predict(
         self,
@@ -78,7 +79,8 @@ class Model:
             yield {"path": path, **shortlisted(self._answer(item), top_k, threshold)}
 
     def _answer(self, item: Path | Image.Image) -> dict[str, Any]:
-        image = read_image(item) if isinstance(item, Path) else upright_rgb(item)
+        levels = self._levels
+        image = read_image(item, levels) if isinstance(item, Path) else upright_rgb(item, levels)
         try:
             record = self._predictor(image)
         except Exception as error:  # the hosts' resizing steps raise anything on an odd shape
@@ -101,10 +103,12 @@ def load(source: str | Path, *, device: str | None = None) -> Model:
     path, device = Path(source), choose_device(device)
     with left_as_it_was():
         if path.is_dir():
-            job = read_description(path)["job"]
-            return Model(path, job, job_named(job).predictor(path, device))
+            description = read_description(path)
+            job, levels = description["job"], description.get("levels")
+            return Model(path, job, job_named(job).predictor(path, device), levels)
         trained = Checkpoint.read(path)
-        return Model(path, trained.job, job_named(trained.job).predictor(trained, device))
+        predictor = job_named(trained.job).predictor(trained, device)
+        return Model(path, trained.job, predictor, trained.levels)
 
 
 def export(

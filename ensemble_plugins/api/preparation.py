@@ -13,12 +13,14 @@ from ensemble_plugins.api.jobs import job_named
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.config.editing import set_data_root
 from ensemble_plugins.engine.config.loading import load_config
+from ensemble_plugins.engine.data.framing import FRAMING
 from ensemble_plugins.engine.job import Job
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.runner.devices import choose_device, join_ranks
 from ensemble_plugins.engine.runner.process import left_as_it_was
 from ensemble_plugins.engine.stages.choose import settled
 from ensemble_plugins.io.atomic import naming_full_disk, staged
+from ensemble_plugins.io.resized import keeping_copies
 from ensemble_plugins.io.shipped import find_config
 
 
@@ -55,12 +57,12 @@ def new_run(
     with left_as_it_was():
         config = load_config(str(source), cfg_options)
         job = job_named(config.job)
-        join_ranks(device, (config.get("env_cfg") or {}).get("dist_cfg"))
+        device = join_ranks(device, (config.get("env_cfg") or {}).get("dist_cfg"))
         name = find_config(str(source)).stem + suffix
         folder = Path(work_dir or Path("work_dirs", config.job, name))
         if classes is not None:
             job.set_class_folders(config, classes)
-        with naming_full_disk(folder):
+        with naming_full_disk(folder), keeping_copies(folder):
             attach_data(job, config, None if data is None else Path(data), folder)
             yield Run(job, config, folder, device, folder.name, overwrite=overwrite)
 
@@ -73,6 +75,9 @@ def following_training(config: Config, trained: Checkpoint) -> Config:
     for key in ("class_folders", "test_share"):
         if stored.get(key) and stored.get("type") == tested.get("type"):
             tested.setdefault(key, stored[key])
+    seen = (trained.config.get("test_dataloader") or {}).get("dataset", {})
+    for key in seen.keys() & FRAMING:
+        tested.setdefault(key, seen[key])
     if trained.config.get("all_data") and trained.config.get("data_root") == config.get(
         "data_root"
     ):

@@ -13,6 +13,7 @@ from ensemble_plugins.engine.checkpoints.load_from import start_file
 from ensemble_plugins.engine.config.editing import overridden
 from ensemble_plugins.engine.config.errors import config_errors
 from ensemble_plugins.engine.data.checks import check_data
+from ensemble_plugins.engine.data.framing import frame
 from ensemble_plugins.engine.data.splits import training_splits
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.runner.hooks.validation import validation_settings
@@ -41,6 +42,9 @@ def prepare(run: Run) -> Run:
     config = overridden(run.config, {})
     with config_errors():
         run.job.configure(config, None)  # which may find that no image is left to test on
+        stored = run.work_dir / files.SETTINGS
+        resumes = run.resume and not run.overwrite and stored.exists()
+        frame(config, run.config, files.read_json(stored) if resumes else None)
         splits = training_splits(config)
         if splits.train != config.train_dataloader:
             config.train_dataloader = splits.train

@@ -4,13 +4,16 @@ import os
 import struct
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image
+
+Levels = Sequence[float] | None
+"""The values that become black and white in an image of more than 8 bits."""
 
 MAX_PIXELS = 80_000_000
 MAX_ASPECT = 1000
@@ -88,31 +91,99 @@ def _white_level(values: np.ndarray) -> int:
     raise ValueError(f"its values run from {low:g} to {high:g}, not from 0 to 1, 255 or 65,535")
 
 
-def upright_rgb(image: Image.Image) -> Image.Image:
-    """Return a picture as 8-bit RGB, upright by its EXIF rotation, with transparency over white."""
+def check_levels(levels: Levels) -> None:
+    is_pair = isinstance(levels, list | tuple) and len(levels) == 2
+    numbers = [n for n in levels or () if isinstance(n, int | float)] if is_pair else []
+    if levels is not None and not (
+        len(numbers) == 2 and -np.inf < numbers[0] < numbers[1] < np.inf
+    ):
+        raise ValueError(f"levels must be None or two rising numbers, got {levels!r}")
+
+
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _is_deep_colour(image: Any) -> bool:
+    """Whether an opened file has 16 bits in each of several channels. Pillow keeps the top 8."""
+    if image.format == "TIFF":
+        bits = image.tag_v2.get(ExifTags.Base.BitsPerSample, ())
+        return image.mode in ("RGB", "RGBA") and 16 in bits
+    if image.format == "PNG" and image.tile:
+        return ";16" in image.tile[0].args and not _is_deep_grey(image)
+    return False
+
+
+def _deep_colours(path: Path) -> np.ndarray:
+    """Return ``(height, width, 3)`` values as they are stored, turned only if Pillow turns them."""
+    import cv2  # which mmengine brings
+
+    return cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)[..., 2::-1]
+
+
+def _to_bytes(values: np.ndarray, low: float, high: float) -> Image.Image:
+    if not np.isfinite(values).all():
+        raise ValueError("some of its values are not finite")
+    scaled = (values - np.float64(low)) / ((high - low) / 255)
+    return Image.fromarray(np.rint(scaled).clip(0, 255).astype(np.uint8))
+
+
+def upright_rgb(image: Image.Image, levels: Levels = None) -> Image.Image:
+    """Return a picture as 8-bit RGB, upright by its EXIF rotation, with transparency over white.
+
+    Without ``levels``, an image of more than 8 bits spans all that its type can hold.
+    """
+    upright = _upright_rgb(image, levels)
+    upright = upright.copy() if upright is image else upright
+    upright.info = {}  # so that nothing turns it a second time
+    return upright
+
+
+def _upright_rgb(image: Image.Image, levels: Levels) -> Image.Image:
     _check_size(image)
+    file = getattr(image, "filename", "") or getattr(getattr(image, "fp", None), "name", "")
+    colours = _deep_colours(Path(file)) if levels and file and _is_deep_colour(image) else None
     image.load()  # which turns a TIFF, and drops its tag
     bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample)
     has_16_bits = image.mode.startswith("I;16") or image.format in ("PNG", "PPM") or bits == (16,)
     # ImageOps.exif_transpose also rewrites the other tags, and fails on one of the wrong type.
-    if (turn := _UPRIGHT.get(_orientation(image))) is not None:
+    turn = _UPRIGHT.get(_orientation(image))
+    if _is_deep_grey(image):  # Pillow would clip them at 255
+        values, is_16 = np.asarray(image), has_16_bits and image.mode != "F"
+        image = _to_bytes(values, *(levels or (0, 65535 if is_16 else _white_level(values))))
+    elif levels and colours is not None:
+        stored, image = image, _to_bytes(colours, *levels)
+        if stored.mode.endswith("A"):
+            image.putalpha(stored.getchannel("A"))
+    if turn is not None:
         image = image.transpose(turn)
-    if image.mode.startswith(("I", "F")):  # Pillow would clip them at 255
-        values = np.asarray(image)
-        white = 65535 if has_16_bits and image.mode != "F" else _white_level(values)
-        image = Image.fromarray(np.rint(values / (white / 255)).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         paper = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(paper, image.convert("RGBA"))
-    image = image.convert("RGB")
-    image.info = {}  # so that nothing turns it a second time
-    return image
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def read_image(path: Path) -> Image.Image:
-    """Read an image as 8-bit RGB, upright by its EXIF rotation, with transparency over white."""
+def read_image(path: Path, levels: Levels = None, least_side: int | None = None) -> Image.Image:
+    """Read an image as ``upright_rgb`` returns it.
+
+    With ``least_side``, a JPEG is decoded at as little as an eighth of its size, but no smaller.
+    """
     with _opened(path) as stored:
-        return upright_rgb(stored)
+        if least_side and min(stored.size) >= 2 * least_side:
+            stored.draft(None, (least_side, least_side))
+        image = _upright_rgb(stored, levels)
+        if image is stored:  # the same pixels, without the file's tags
+            image = image._new(image.im)
+        image.info = {}
+        return image
+
+
+def deep_values(path: Path) -> np.ndarray | None:
+    """Return the stored values of an image of more than 8 bits, and None for any other."""
+    with _opened(path) as image:
+        if _is_deep_colour(image):
+            return _deep_colours(path)
+        return np.asarray(image) if _is_deep_grey(image) else None
 
 
 def read_preview(path: Path, side: int) -> Image.Image:

@@ -34,7 +34,8 @@ def load_model(checkpoint: Checkpoint) -> TimmClassifier:
 
 def _from_runner(checkpoint: Checkpoint) -> Trained:
     network, images = load_model(checkpoint).network, checkpoint.resizing
-    args = {"img_size": images["size"], "crop_pct": images["crop_share"], "crop_mode": "center"}
+    args = {"img_size": images["size"], "crop_pct": images["crop_share"]}
+    args |= {"crop_mode": images.get("crop_mode", "center")}
     args |= {"interpolation": images["interpolation"], **checkpoint.normalisation}
     return Trained(network, checkpoint.classes, resolve_data_config(args, model=network))
 

@@ -100,5 +100,7 @@ class TimmClassifier(BaseModel):
         else:
             logits = self.network(inputs)
             members = logits[None]
-        rows = zip(logits.float(), members.float().unbind(1), labels, strict=True)
+        # Fetched as a batch, so that the metric does not wait for the device at each image.
+        logits, members, labels = logits.float().cpu(), members.float().cpu(), labels.cpu()
+        rows = zip(logits, members.unbind(1), labels, strict=True)
         return [{"row": row} for row in rows]

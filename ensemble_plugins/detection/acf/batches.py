@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from mmdet.registry import DATASETS
 from torch import Tensor
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import Dataset
 
 from ensemble_plugins.core.checks import check_count, check_weight
 from ensemble_plugins.detection.acf import shapes
@@ -79,7 +79,6 @@ class FaceWindows(Dataset):
     """
 
     negatives: Tensor
-    _seeded = False
 
     def __init__(
         self,
@@ -226,10 +225,6 @@ class FaceWindows(Dataset):
     def __getitem__(self, index: int) -> dict[str, Any]:
         if index >= self.steps:
             raise IndexError(index)
-        if (worker := get_worker_info()) and not self._seeded:
-            # mmengine gives a worker the same seed every epoch, which would repeat every batch.
-            torch.manual_seed(worker.seed)
-            self._seeded = True
         faces, negatives, crops = self.batch
         picks = torch.randint(len(self.positives), (faces,))
         background = self.negatives.index_select(

@@ -104,7 +104,13 @@ class Checkpoint:
         """How a classifier's or embedder's test images were resized, as a data set's keywords."""
         tested = {"crop_share": 1.0, "interpolation": "bicubic"}
         tested |= self.config["test_dataloader"]["dataset"]
-        return {key: tested[key] for key in ("size", "crop_share", "interpolation")}
+        keys = ("size", "crop_share", "interpolation", "crop_mode")  # the last only if it was set
+        return {key: tested[key] for key in keys if key in tested}
+
+    @property
+    def levels(self) -> list[float] | None:
+        """The values that the model saw as black and white, in images of more than 8 bits."""
+        return (self.config.get("test_dataloader") or {}).get("dataset", {}).get("levels")
 
     def with_meta(self, **meta: Any) -> "Checkpoint":
         return Checkpoint(self.path, {**self.content, "meta": self.meta | meta}, self.members)

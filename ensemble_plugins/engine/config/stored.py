@@ -27,6 +27,7 @@ def recipe_of(checkpoint: Checkpoint, job: str) -> Config:
     """Return the config that trained ``checkpoint``, with only components that are registered."""
     stored = copy.deepcopy(checkpoint.config)
     settings = {key: stored[key] for key in _KEYS if key in stored}
+    settings.get("optim_wrapper", {})["type"] = "OptimWrapper"  # `amp` decides again
     known, scope = _registered(), settings.get("default_scope", "mmengine")
     for node in [*nested_dicts(settings), {"type": stored["model"]["type"]}]:
         for key in _DROPPED:
@@ -37,7 +38,6 @@ def recipe_of(checkpoint: Checkpoint, job: str) -> Config:
                 f"{checkpoint.path} names a component that is not registered, such as {name!r}, "
                 "and code is never imported for a checkpoint: pass its config as --config"
             )
-    settings.get("optim_wrapper", {})["type"] = "OptimWrapper"  # `amp` decides again
     return Config({**settings, "job": job, "model": stored["model"]})
 
 

@@ -1,58 +1,54 @@
 """Labelled images for the Runner: what classification and retrieval share."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from mmengine.dist import barrier, get_dist_info
 from mmengine.model import BaseDataPreprocessor
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 from torchvision import transforms
 
-from ensemble_plugins.core.checks import check_choice, check_count
-from ensemble_plugins.io.images import read_image
+from ensemble_plugins.engine.data.transforms import Augment, image_steps
+from ensemble_plugins.io.images import Levels, check_levels, read_image
 from ensemble_plugins.io.labels.samples import Sample
+from ensemble_plugins.io.parallel import in_threads
+from ensemble_plugins.io.resized import current_copies
 
 SPLITS = ("trainval", "train", "val", "test", "all")
-Augment = str | Mapping[str, Any]
+_SHARED_AT_ONCE = 1024
 
 
 def image_transform(
-    size: int, crop_share: float = 1.0, augment: Augment = "none", interpolation: str = "bicubic"
+    size: int,
+    crop_share: float = 1.0,
+    augment: Augment = "none",
+    interpolation: str = "bicubic",
+    crop_mode: str = "center",
 ) -> Callable:
     """Return timm's transform from a picture to a ``(3, size, size)`` tensor of bytes.
 
     ``augment`` is a name, or the keywords of timm's ``create_transform`` for training.
     """
-    from timm.data import create_transform, str_to_interp_mode  # which detection does without
-
-    check_count("image size", size, 4096)
-    shared = {"interpolation": interpolation, "normalize": False}
-    if isinstance(augment, Mapping):
-        if unread := sorted(augment.keys() & {"re_prob", "mean", "std", "normalize"}):
-            raise ValueError(f"augment works on bytes, where {unread[0]} has no effect: remove it")
-        return create_transform(size, is_training=True, **{**shared, **augment})
-    *centre, to_bytes = create_transform(size, crop_pct=crop_share, **shared).transforms
-    flip, mode = transforms.RandomHorizontalFlip(), str_to_interp_mode(interpolation)
-    steps = {
-        "none": centre,
-        "flip": [*centre, flip],
-        "shift": [*centre, transforms.RandomCrop(size, padding=size // 8), flip],
-        "crop": [transforms.RandomResizedCrop(size, (0.4, 1.0), interpolation=mode), flip],
-    }
-    check_choice("augment", augment, steps)
-    return transforms.Compose([*steps[augment], to_bytes])
+    return transforms.Compose(image_steps(size, crop_share, augment, interpolation, crop_mode)[:2])
 
 
 class LabelledImages(Dataset):
     """Samples as ``inputs`` and ``data_samples``, the two things a Runner's model is given.
 
     ``bootstrap`` is a seed with which to draw as many samples again, with replacement.
+    docs/formats.md explains ``crop_mode`` and ``levels``.
     """
+
+    crop_mode = "center"
+    levels: Levels = None
 
     def __init__(
         self,
@@ -64,7 +60,10 @@ class LabelledImages(Dataset):
         cache: bool = False,
         interpolation: str = "bicubic",
         bootstrap: int | None = None,
+        crop_mode: str = "center",
+        levels: Levels = None,
     ) -> None:
+        check_levels(levels)
         if bootstrap is not None:
             samples = random.Random(bootstrap).choices(samples, k=len(samples))
         index = {name: number for number, name in enumerate(classes)}
@@ -77,7 +76,11 @@ class LabelledImages(Dataset):
         self.labels = [index[sample.label] for sample in samples]
         self.metainfo = {"classes": list(classes)}
         self.size, self.crop_share, self.augment = size, crop_share, augment
-        self.transform = image_transform(size, crop_share, augment, interpolation)
+        self.crop_mode, self.levels, self._copies = crop_mode, levels, current_copies()
+        self._steps = image_steps(size, crop_share, augment, interpolation, crop_mode)
+        self._plain = image_steps(size, crop_share, "none", interpolation, crop_mode)
+        self._recipes = [repr((s.resize, s.least_side, levels)) for s in (self._steps, self._plain)]
+        self.transform = transforms.Compose(self._steps[:2])
         self.cache: dict[int, Tensor] | None = {} if cache else None
         if cache and augment != "none":
             raise ValueError(f"cache=True would freeze augment={augment!r}: set cache=False")
@@ -88,13 +91,38 @@ class LabelledImages(Dataset):
     def image_paths(self) -> list[Path]:
         return [sample.path for sample in self.samples]
 
+    @property
+    def is_in_memory(self) -> bool:
+        return self.cache is not None and len(self.cache) == len(self)
+
+    def _read(self, index: int, plain: bool = False) -> Tensor:
+        path, steps = self.samples[index].path, self._plain if plain else self._steps
+
+        def make() -> Image.Image:
+            return steps.resize(read_image(path, self.levels, steps.least_side))
+
+        copies = self._copies
+        return steps.finish(copies.get(path, self._recipes[plain], make) if copies else make())
+
     def inputs(self, index: int) -> Tensor:
-        if self.cache is not None and index in self.cache:
-            return self.cache[index]
-        image = self.transform(read_image(self.samples[index].path))
-        if self.cache is not None:
-            self.cache[index] = image
-        return image
+        if self.cache is None or get_worker_info():  # workers share the copies on disk instead
+            return self._read(index)
+        if index not in self.cache:
+            self.cache[index] = self._read(index)
+        return self.cache[index]
+
+    def unaugmented(self, indices: Iterable[int]) -> Iterator[Tensor]:
+        """Yield these images as a test sees them, decoded on all cores.
+
+        Every rank must call this. Each decodes its share, and reads the others' copies.
+        """
+        (rank, ranks), wanted = get_dist_info(), list(indices)
+        for start in range(0, len(wanted), _SHARED_AT_ONCE):
+            chunk = wanted[start : start + _SHARED_AT_ONCE]
+            if ranks > 1 and self._copies:
+                deque(in_threads(partial(self._read, plain=True), chunk[rank::ranks]), maxlen=0)
+                barrier()
+            yield from in_threads(partial(self._read, plain=True), chunk)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         sample = self.samples[index]
@@ -116,8 +144,9 @@ class Normalise(BaseDataPreprocessor):
             self.register_buffer(name, values, persistent=False)
 
     def scale(self, images: Tensor) -> Tensor:
-        scaled = (images.to(self.mean.device) - self.mean) / self.std
-        return scaled.contiguous(memory_format=torch.channels_last)
+        images = images.to(self.mean.device)
+        scaled = images.to(self.mean.dtype, copy=True, memory_format=torch.channels_last)
+        return scaled.sub_(self.mean).div_(self.std)
 
     def forward(self, data: dict[str, Any], training: bool = False) -> dict[str, Any]:
         data = self.cast_data(data)

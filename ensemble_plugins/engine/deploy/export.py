@@ -147,6 +147,7 @@ def export(
             "format_version": FORMAT_VERSION,
             "ensemble_plugins_version": __version__,
             "job": checkpoint.job,
+            "levels": checkpoint.levels,
             "files": [path.name for path in files],
             "sha256": {path.name: file_digest(path) for path in files if path.name in _WEIGHTS},
             "largest_difference": differences,

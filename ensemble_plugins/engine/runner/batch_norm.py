@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-import torch
 from mmengine import Config, DefaultScope
 from mmengine.dist import all_reduce
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ensemble_plugins.core.averaging import measure_statistics
 from ensemble_plugins.engine.job import Job
-from ensemble_plugins.engine.runner.devices import optim_wrapper_type
+from ensemble_plugins.engine.runner.precision import training_precision
 from ensemble_plugins.engine.runner.runner import QuietRunner
 
 _BATCHES = 32
@@ -30,8 +29,7 @@ def refresh_statistics(job: Job, model: Any, config: Config) -> None:
     def run(batch: Any) -> None:
         model._run_forward(model.data_preprocessor(batch, mode == "loss"), mode)
 
-    device = next(model.parameters()).device
-    with torch.autocast(device.type, enabled="Amp" in str(optim_wrapper_type(config, str(device)))):
+    with training_precision(config, str(next(model.parameters()).device)):
         measure_statistics(model, batches(), run)
     for layer in model.modules():
         if isinstance(layer, _BatchNorm) and layer.track_running_stats:

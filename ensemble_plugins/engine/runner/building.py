@@ -12,14 +12,18 @@ from ensemble_plugins.engine.checkpoints.checkpoint import config_text
 from ensemble_plugins.engine.config.editing import overridden
 from ensemble_plugins.engine.config.errors import config_errors
 from ensemble_plugins.engine.run import Run
-from ensemble_plugins.engine.runner.devices import optim_wrapper_type, place_runner
+from ensemble_plugins.engine.runner.devices import place_runner
 from ensemble_plugins.engine.runner.hooks.divergence import DivergenceHook
 from ensemble_plugins.engine.runner.hooks.ema import time_average_hook
 from ensemble_plugins.engine.runner.hooks.progress import ProgressHook
 from ensemble_plugins.engine.runner.hooks.saving import ResumableHook
 from ensemble_plugins.engine.runner.hooks.validation import ValidationHook, validation_settings
+from ensemble_plugins.engine.runner.precision import optim_wrapper_type
 from ensemble_plugins.engine.runner.runner import QuietRunner
 from ensemble_plugins.engine.workdir import files
+
+_SPARING_HOOKS = ("CompiledOpsHook", "EMAHook", "NumClassCheckHook", "StartEmbedderHook")
+"""These leave the data set alone once training has begun."""
 
 
 class _PlainConfig(Config):
@@ -55,6 +59,11 @@ def build_trainer(run: Run, config: Config, folder: Path, title: str) -> Runner:
         config.load_from = str(folder / files.LAST)
     if wrapper := optim_wrapper_type(config, run.device):
         config.optim_wrapper.type = wrapper
+    if any(
+        str(hook.get("type")) not in _SPARING_HOOKS for hook in config.get("custom_hooks") or ()
+    ):
+        # Workers that stay would miss what a hook tells the data set between epochs.
+        config.train_dataloader.setdefault("persistent_workers", False)
     if validate := validation_settings(config):
         assert run.splits is not None
         assert run.splits.validation is not None

@@ -1,16 +1,13 @@
 """Choosing the device and the precision, and joining the other processes under ``torchrun``."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
 import mmengine.device.utils
 import torch
 from mmengine import Config
-from mmengine.optim import OptimWrapper
-from mmengine.registry import OPTIM_WRAPPERS
 
 from ensemble_plugins.core.checks import check_count
 
@@ -18,7 +15,8 @@ from ensemble_plugins.core.checks import check_count
 def _own(device: str) -> torch.device:
     """Return this rank's device. Touching plain ``cuda`` would open a context on GPU 0."""
     target = torch.device(device)
-    if target.type == "cuda" and "LOCAL_RANK" in os.environ:
+    is_open = target.index is None or int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if target.type == "cuda" and is_open and "LOCAL_RANK" in os.environ:
         return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     return target
 
@@ -43,8 +41,8 @@ def _group_options(target: torch.device, dist_cfg: Mapping[str, Any]) -> dict[st
     return options
 
 
-def join_ranks(device: str, dist_cfg: Mapping[str, Any] | None = None) -> None:
-    """Make ``device`` the one that Runners use, and connect to the other ranks if there are any."""
+def join_ranks(device: str, dist_cfg: Mapping[str, Any] | None = None) -> str:
+    """Connect to the other ranks, if there are any, and return the device that this one uses."""
     target = _own(device)
     # The Runner has no device setting: it reads this variable, which is fixed at import.
     mmengine.device.utils.DEVICE = target.type
@@ -56,6 +54,7 @@ def join_ranks(device: str, dist_cfg: Mapping[str, Any] | None = None) -> None:
             torch.distributed.init_process_group(**_group_options(target, dist_cfg or {}))
         except (AssertionError, TypeError) as error:
             raise ValueError(f"cannot apply env_cfg.dist_cfg: {error}") from error
+    return str(target)
 
 
 def place_runner(config: Config, device: str) -> None:
@@ -68,28 +67,3 @@ def place_runner(config: Config, device: str) -> None:
             unused = config.get("find_unused_parameters", False)
             defaults = {"broadcast_buffers": False, "find_unused_parameters": unused}
             config.model_wrapper_cfg = {**defaults, **wrapper, "device_ids": None}
-
-
-@OPTIM_WRAPPERS.register_module()
-class CPUAmpOptimWrapper(OptimWrapper):
-    """Trains in bfloat16 on a CPU, which mmengine's ``AmpOptimWrapper`` refuses to do."""
-
-    @contextmanager
-    def optim_context(self, model: torch.nn.Module) -> Iterator[None]:
-        with super().optim_context(model), torch.autocast("cpu", torch.bfloat16):
-            yield
-
-
-def optim_wrapper_type(config: Config, device: str) -> str | None:
-    """Return the wrapper that gives the config's ``amp``.
-
-    ``"auto"`` means on a processor with bfloat16 instructions.
-    """
-    amp, on_cpu = config.get("amp", False), torch.device(device).type == "cpu"
-    if amp not in (True, False, "auto"):
-        raise ValueError(f'amp must be True, False or "auto", got {amp!r}')
-    if amp == "auto":
-        amp = on_cpu and torch.cpu._is_avx512_bf16_supported()
-    if amp:
-        return "CPUAmpOptimWrapper" if on_cpu else "AmpOptimWrapper"
-    return config.optim_wrapper.get("type")

@@ -1,25 +1,38 @@
 """mmengine's Runner with quiet logs, and checkpoints that are safe to open."""
 
 import logging
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine.dist import get_rank
+from mmengine.device import get_device
+from mmengine.logging import MessageHub
 from mmengine.model import is_model_wrapper
-from mmengine.runner import Runner, set_random_seed
+from mmengine.optim import OptimWrapper, OptimWrapperDict
+from mmengine.runner import Runner
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.checkpoints.load_from import is_built_in, place_start
 from ensemble_plugins.engine.checkpoints.mmengine_loader import opening_runner_checkpoints
+from ensemble_plugins.engine.config.errors import refuse_if_out_of_memory
+from ensemble_plugins.engine.runner.loaders import build_loader
+from ensemble_plugins.engine.runner.logs import PatientHub, log_norm_patiently
+from ensemble_plugins.engine.runner.precision import fast_kernels
 
 
-def _seed_worker(worker: int, rank: int) -> None:
-    # torch draws a worker's seed from the main stream, which differs from epoch to epoch.
-    set_random_seed(hash((torch.initial_seed(), rank)) % 2**31)
+def _join_groups(optimizer: torch.optim.Optimizer) -> None:
+    """Join the groups that have equal settings. A fused step takes one call for each group.
+
+    With ``paramwise_cfg``, mmengine makes a group of every parameter.
+    """
+    joined: dict[str, dict[str, Any]] = {}
+    for group in optimizer.param_groups:
+        settings = repr(sorted((key, value) for key, value in group.items() if key != "params"))
+        joined.setdefault(settings, {**group, "params": []})["params"] += group["params"]
+    optimizer.param_groups[:] = joined.values()
 
 
 def gather_in(folder: Path, evaluator: Any) -> Any:
@@ -46,21 +59,40 @@ class QuietRunner(Runner):
                 handler.setLevel(logging.ERROR)
         return logger
 
-    @staticmethod
-    def build_dataloader(dataloader: Any, *args: Any, **kwargs: Any) -> DataLoader:
-        """Start and seed the workers anew for each epoch.
+    def build_message_hub(self, message_hub: Any = None) -> MessageHub:
+        # The newest of MessageHub's instances is the one that optimisers and models write to.
+        hub = MessageHub._instance_dict[self._experiment_name] = PatientHub(self._experiment_name)
+        return hub
 
-        mmengine gives them the same seed every time. A persistent worker would carry its stream
-        over, which a resumed run cannot repeat, and would miss what a hook tells the data set.
-        """
+    @staticmethod
+    def build_dataloader(
+        dataloader: Any, seed: int | None = None, diff_rank_seed: bool = False
+    ) -> DataLoader:
         if not isinstance(dataloader, dict):
             return dataloader
-        loader = Runner.build_dataloader(
-            {**dataloader, "persistent_workers": False}, *args, **kwargs
-        )
-        if "worker_init_fn" not in dataloader:
-            loader.worker_init_fn = partial(_seed_worker, rank=get_rank())
-        return loader
+        return build_loader(dataloader, seed, diff_rank_seed)
+
+    @cached_property
+    def _resumed(self) -> Checkpoint:
+        return Checkpoint.read(self._load_from)
+
+    def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
+        wrapper = super().build_optim_wrapper(optim_wrapper)
+        if wrapper is optim_wrapper or isinstance(wrapper, OptimWrapperDict):
+            return wrapper
+        stored = self._resumed.content.get("optimizer", {}) if self._resume else {}
+        # A resumed run keeps the groups that its stored state is laid out in.
+        if len(stored.get("param_groups", ())) != len(wrapper.optimizer.param_groups):
+            _join_groups(wrapper.optimizer)
+        if isinstance(wrapper, OptimWrapper) and wrapper.clip_grad_kwargs:
+            log_norm_patiently(wrapper)
+        return wrapper
+
+    def build_model(self, model: Any) -> nn.Module:
+        built = super().build_model(model)
+        if preprocessor := getattr(built, "data_preprocessor", None):
+            preprocessor._non_blocking = get_device() == "cuda"  # the batches are pinned
+        return built
 
     def build_evaluator(self, evaluator: Any) -> Any:
         return gather_in(Path(self.log_dir), super().build_evaluator(evaluator))
@@ -82,8 +114,10 @@ class QuietRunner(Runner):
 
     def train(self) -> nn.Module:
         try:
-            return super().train()
+            with fast_kernels(self.cfg):
+                return super().train()
         except (AssertionError, RuntimeError) as error:
+            refuse_if_out_of_memory(error)
             if self.iter or isinstance(error, NotImplementedError):
                 raise
             reason = str(error).strip().partition("\n")[0] or type(error).__name__
@@ -106,7 +140,8 @@ class QuietRunner(Runner):
         if not self._resume:
             with opening_runner_checkpoints():
                 return super().load_checkpoint(filename, *args, **kwargs)
-        checkpoint = Checkpoint.read(filename)
+        checkpoint = self._resumed
+        del self._resumed
         self.call_hook("after_load_checkpoint", checkpoint=checkpoint.content)
         checkpoint.load_into(self.plain_model)
         self._has_loaded = True

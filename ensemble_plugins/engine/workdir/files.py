@@ -13,6 +13,7 @@ from mmengine import Config
 from mmengine.dist import barrier, is_main_process
 
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.io.resized import keeping_copies
 from ensemble_plugins.io.weights import write_weights
 
 LAST, FINAL = "last.pth", "final.pth"
@@ -49,7 +50,8 @@ def locked(work_dir: Path) -> Iterator[None]:
                     f"another run is using {work_dir}: wait for it, or pass another --work-dir"
                 ) from None
         barrier()
-        yield
+        with keeping_copies(work_dir):
+            yield
 
 
 def name_of_dump(config: Config, work_dir: Path) -> str | None:

@@ -14,7 +14,7 @@ from mmengine.dist import get_world_size
 from ensemble_plugins import __version__
 from ensemble_plugins.engine.checkpoints.load_from import start_file
 from ensemble_plugins.engine.config.editing import data_roots
-from ensemble_plugins.engine.runner.devices import optim_wrapper_type
+from ensemble_plugins.engine.runner.precision import optim_wrapper_type
 from ensemble_plugins.engine.workdir.files import SETTINGS
 from ensemble_plugins.io.digests import file_digest
 from ensemble_plugins.io.images import is_hidden, list_images

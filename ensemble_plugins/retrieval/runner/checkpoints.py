@@ -11,7 +11,8 @@ from PIL import Image
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.data.images import image_transform
 from ensemble_plugins.engine.runner.networks import without_sources
-from ensemble_plugins.io.images import read_image
+from ensemble_plugins.io.images import read_image, upright_rgb
+from ensemble_plugins.io.parallel import in_threads
 from ensemble_plugins.io.progress import track
 from ensemble_plugins.retrieval.network.embedder import BIEREmbedder
 from ensemble_plugins.retrieval.runner.model import TimmEmbedder
@@ -75,20 +76,23 @@ class Encoder:
         model = load_model(checkpoint).to(device)
         self.path, self.device = checkpoint.path, torch.device(device)
         self.network, self.scale = model.network(), model.data_preprocessor.scale
-        self.transform = image_transform(**checkpoint.resizing)
+        self.transform, self.levels = image_transform(**checkpoint.resizing), checkpoint.levels
         self._running = threading.Lock()  # the trunk collects its maps with hooks on shared layers
+
+    def _prepare(self, image: Path | Image.Image) -> torch.Tensor:
+        read = read_image(image, self.levels) if isinstance(image, Path) else None
+        return self.transform(read or upright_rgb(image, self.levels))  # type: ignore[arg-type]
 
     @torch.no_grad()
     def _embed_batch(self, images: Sequence[Path | Image.Image]) -> np.ndarray:
-        pictures = (read_image(image) if isinstance(image, Path) else image for image in images)
-        inputs = self.scale(torch.stack([self.transform(picture) for picture in pictures]))
+        inputs = self.scale(torch.stack([*in_threads(self._prepare, images)]))
         with self._running, torch.autocast(self.device.type, enabled=False):
             vectors = self.network(inputs).cpu().numpy()
         require_finite(vectors, self.path, images)
         return vectors
 
     def embed(self, images: Sequence[Path | Image.Image], *, progress: bool = False) -> np.ndarray:
-        """Return a unit vector for each image file, or upright RGB image."""
+        """Return a unit vector for each image file or PIL image."""
         starts = range(0, len(images), _BATCH_SIZE)
         steps = track(starts, "embed", len(starts)) if progress else starts
         return np.concatenate([self._embed_batch(images[i : i + _BATCH_SIZE]) for i in steps])

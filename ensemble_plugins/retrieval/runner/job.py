@@ -85,9 +85,11 @@ class RetrievalJob(TimmJob):
         network, inputs = self.deployed(checkpoint)
         description: dict[str, Any] = {"input_size": inputs.shape[1:]}
         if checkpoint.config:  # in the terms of timm's create_transform
-            _, crop_share, interpolation = checkpoint.resizing.values()
+            images = checkpoint.resizing
             description |= load_model(checkpoint).preprocessing
-            description |= {"interpolation": interpolation, "crop_pct": crop_share}
+            description |= {"interpolation": images["interpolation"]}
+            description |= {"crop_pct": images["crop_share"]}
+            description |= {"crop_mode": images.get("crop_mode", "center")}
         write_json(folder / "config.json", description)
         return write_program(network.to(memory_format=torch.contiguous_format), inputs, folder)
 

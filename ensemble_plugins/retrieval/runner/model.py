@@ -1,7 +1,6 @@
 """The model with which mmengine's Runner trains an embedding, and the hook that starts it."""
 
-from collections.abc import Callable
-from pathlib import Path
+from itertools import islice
 from typing import Any
 
 import torch
@@ -10,15 +9,13 @@ from mmengine.hooks import Hook
 from mmengine.model import BaseModel
 from mmengine.registry import HOOKS, MODELS
 from mmengine.runner import Runner
-from PIL import Image
 from pytorch_metric_learning import losses
 from torch import Tensor, nn
 
 from ensemble_plugins.core.checks import MAX_MEMBERS, check_choice, check_count
 from ensemble_plugins.core.ranks import joined_batch
-from ensemble_plugins.engine.data.images import LabelledImages, Normalise, image_transform
+from ensemble_plugins.engine.data.images import LabelledImages, Normalise
 from ensemble_plugins.engine.runner.networks import create_network
-from ensemble_plugins.io.images import read_image
 from ensemble_plugins.io.progress import track
 from ensemble_plugins.retrieval.losses import pair_losses
 from ensemble_plugins.retrieval.losses.bier import BIERLoss
@@ -125,7 +122,7 @@ class TimmEmbedder(BaseModel):
 
     def forward(self, inputs: Tensor, data_samples: dict[str, Any], mode: str = "predict") -> Any:
         if mode != "loss":
-            vectors = self.embedder(self.trunk(inputs))
+            vectors = self.embedder(self.trunk(inputs)).cpu()  # one wait for the whole batch
             return [{"vector": vector, "sizes": self.embedder.sizes} for vector in vectors]
         features = self.after_prefix(inputs) if self.replays else self.trunk(inputs)
         # Joined before the embedder, whose inputs the diversity loss reads.
@@ -199,25 +196,26 @@ class TimmEmbedder(BaseModel):
     @torch.no_grad()
     def look_at(self, dataset: LabelledImages) -> Tensor:
         """Return features of the training images, and cache the frozen prefix's if asked to."""
-        paths, prefix = dataset.image_paths(), self.prefix
-        stride = -(-len(paths) // _IMAGES_FOR_INITIALISATION)
+        every, prefix = range(len(dataset)), self.prefix
+        stride = -(-len(every) // _IMAGES_FOR_INITIALISATION)
 
-        def features_of(chosen: list[Path], transform: Callable[[Image.Image], Tensor]) -> Tensor:
-            starts, features = range(0, len(chosen), _BATCH_SIZE), []
-            for start in track(starts, "read images", len(starts)):
-                images = [transform(read_image(p)) for p in chosen[start : start + _BATCH_SIZE]]
-                features.append(self.trunk(self.data_preprocessor.scale(torch.stack(images))))
+        def features_of(chosen: range) -> Tensor:
+            images, features = dataset.unaugmented(chosen), []
+            starts = range(0, len(chosen), _BATCH_SIZE)
+            for _ in track(starts, "read images", len(starts)):
+                batch = torch.stack([*islice(images, _BATCH_SIZE)])
+                features.append(self.trunk(self.data_preprocessor.scale(batch)))
             return torch.cat(features)
 
         if prefix is not None and self.keeps_statistics and dataset.cache is not None:
-            if self._can_cache(len(paths)):
+            if self._can_cache(len(every)):
                 with prefix.recording() as outputs:  # a data set with a cache does not augment
-                    features = features_of(paths, dataset.transform)
+                    features = features_of(every)
                 dataset.cache = dict(enumerate(row for output in outputs for row in output))
                 self._replayed = dataset
                 return features[::stride]
             dataset.cache = None
-        return features_of(paths[::stride], image_transform(dataset.size, dataset.crop_share))
+        return features_of(every[::stride])
 
 
 @HOOKS.register_module()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
-from mmengine.dist import get_rank
+from mmengine.dist import get_rank, get_world_size
 from mmengine.registry import DATA_SAMPLERS
 from pytorch_metric_learning.utils.common_functions import get_labels_to_indices
 from torch.utils.data import Sampler
@@ -14,7 +14,7 @@ from ensemble_plugins.engine.data.images import LabelledImages
 
 @DATA_SAMPLERS.register_module()
 class ClassBalancedSampler(Sampler):
-    """Yields ``images`` indices an epoch, in runs of ``per_class`` from one class.
+    """Yields ``images`` indices an epoch over all ranks, in runs of ``per_class`` of one class.
 
     PML's ``MPerClassSampler`` shuffles its own state, so a resumed run would differ, and it
     refuses a data set with fewer classes than a batch holds.
@@ -24,7 +24,9 @@ class ClassBalancedSampler(Sampler):
         check_count("per_class", per_class)
         check_count("images", images)
         self.groups = list(get_labels_to_indices(dataset.labels).values())
-        self.per_class, self.images, self.seed, self.epoch = per_class, images, seed, 0
+        self.per_class, self.seed, self.epoch = per_class, seed, 0
+        runs = -(-images // (per_class * get_world_size()))
+        self.images = min(images, runs * per_class)
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch

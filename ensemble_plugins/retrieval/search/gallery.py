@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 
 from ensemble_plugins.core.checks import check_count
-from ensemble_plugins.io.images import expand_images, upright_rgb
+from ensemble_plugins.io.images import expand_images
 from ensemble_plugins.retrieval.search.store import INDEX, MANIFEST, MODEL, Manifest, updating
 
 if TYPE_CHECKING:
@@ -127,7 +127,7 @@ class Gallery:
             images: list[Path | Image.Image] = []
             for item in items:
                 given = isinstance(item, Image.Image)
-                images += [upright_rgb(item)] if given else expand_images([Path(item)])
+                images += [item] if given else expand_images([Path(item)])
             snapshot = self._current(with_model=True)
             assert snapshot.encoder
             vectors = snapshot.encoder.embed(images, progress=progress)

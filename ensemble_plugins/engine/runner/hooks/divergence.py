@@ -9,10 +9,10 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from torch.utils._pytree import tree_leaves
 
+from ensemble_plugins.engine.runner.logs import is_log_step
 from ensemble_plugins.io.weights import non_finite
 
 _PATIENCE = 20  # mixed precision skips a few overflowing steps by design
-_STEPS_BETWEEN_CHECKS = 5  # each is an exchange between the ranks
 
 
 class DivergedError(ValueError):
@@ -32,17 +32,22 @@ class DivergenceHook(Hook):
     priority = "BELOW_NORMAL"  # before the weights are saved
 
     def __init__(self) -> None:
-        self.bad_steps, self.bad_outputs = 0, False
+        self.bad_steps = self.unread_steps = 0
+        self.bad_outputs: Any = False
         self.by_design: set[str] = set()
 
     def before_train(self, runner: Runner) -> None:
         self.by_design = non_finite(dict(runner.model.named_buffers()))  # such as a mask
 
     def after_train_iter(self, runner: Runner, batch_idx: int, **kwargs: Any) -> None:
-        loss = runner.message_hub.get_scalar("train/loss").current()
-        self.bad_steps = 0 if math.isfinite(loss) else self.bad_steps + 1
-        if (step := runner.iter + 1) % _STEPS_BETWEEN_CHECKS == 0:
-            _stop_if(self.bad_steps >= _PATIENCE, f"training diverged by step {step}")
+        self.unread_steps += 1
+        if not is_log_step(runner, batch_idx):
+            return
+        losses, _ = runner.message_hub.get_scalar("train/loss").data
+        for loss in losses[-self.unread_steps :]:
+            self.bad_steps = 0 if math.isfinite(loss) else self.bad_steps + 1
+        self.unread_steps = 0
+        _stop_if(self.bad_steps >= _PATIENCE, f"training diverged by step {runner.iter + 1}")
 
     def after_train_epoch(self, runner: Runner) -> None:
         diverged = bool(non_finite(runner.model.state_dict()) - self.by_design)
@@ -61,7 +66,7 @@ class DivergenceHook(Hook):
         # A member that rules a class out has a log probability of minus infinity.
         tensors = [leaf.flatten() for leaf in tree_leaves(outputs) if torch.is_tensor(leaf)]
         if floats := [tensor for tensor in tensors if tensor.is_floating_point()]:
-            self.bad_outputs |= not all(bool((each < math.inf).all()) for each in floats)
+            self.bad_outputs = ~(torch.cat(floats) < math.inf).all() | self.bad_outputs
         if last:  # before the metric, which one rank computes alone
-            bad, self.bad_outputs = self.bad_outputs, False
+            bad, self.bad_outputs = bool(self.bad_outputs), False
             _stop_if(bad, "the model's outputs are not finite, so its training diverged")

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import torch
 from mmengine import Config
 from mmengine.hooks import EMAHook
 from mmengine.model.averaged_model import BaseAveragedModel
 from mmengine.registry import MODELS
 from mmengine.runner import Runner
-from torch import Tensor, nn
+from torch import nn
 
 from ensemble_plugins.core.averaging import newest_share
 from ensemble_plugins.core.checks import check_count, check_weight
@@ -25,14 +26,19 @@ class RecentAverage(BaseAveragedModel):
     def __init__(self, model: nn.Module, span: float, decay: float, interval: int) -> None:
         super().__init__(model, interval, update_buffers=True)
         self.span, self.least_share = span, 1 - decay**interval
-        self.share = 1.0
 
     def update_parameters(self, model: nn.Module) -> None:
-        self.share = max(self.least_share, newest_share(int(self.steps), self.span, self.interval))
-        super().update_parameters(model)
-
-    def avg_func(self, averaged_param: Tensor, source_param: Tensor, steps: int) -> None:
-        averaged_param.lerp_(source_param, self.share)
+        if (steps := int(self.steps)) == 0:
+            return super().update_parameters(model)
+        if steps % self.interval == 0:
+            share = max(self.least_share, newest_share(steps, self.span, self.interval))
+            newest, own = model.state_dict(), self.avg_parameters
+            # Each tensor once, whatever number of names it has, and all in a few calls.
+            names = {
+                t.data_ptr(): name for name, t in own.items() if t.is_floating_point()
+            }.values()
+            torch._foreach_lerp_([own[n] for n in names], [newest[n] for n in names], share)
+        self.steps += 1
 
 
 class TimeAverageHook(EMAHook):

@@ -5,21 +5,23 @@ from typing import Any
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
+from ensemble_plugins.engine.runner.logs import is_log_step
 from ensemble_plugins.io.progress import Progress
 
 
 class ProgressHook(Hook):
     def __init__(self, title: str) -> None:
-        self.title = title
+        self.title, self.note = title, ""
         self.shown: Progress | None = None
 
     def before_train(self, runner: Runner) -> None:
         self.shown = Progress(f"train {self.title}", runner.max_iters, runner.iter)
 
     def after_train_iter(self, runner: Runner, batch_idx: int, **kwargs: Any) -> None:
-        loss = runner.message_hub.get_scalar("train/loss")
+        if is_log_step(runner, batch_idx):
+            self.note = f"loss {runner.message_hub.get_scalar('train/loss').mean(20):.3f}"
         if self.shown:
-            self.shown.update(runner.iter + 1, f"loss {loss.mean(20):.3f}")
+            self.shown.update(runner.iter + 1, self.note)
 
     def before_test_epoch(self, runner: Runner) -> None:
         self.shown = Progress(f"test {self.title}", len(runner.test_dataloader))

@@ -36,6 +36,11 @@ class ResumableHook(Hook):
     def before_train_epoch(self, runner: Runner) -> None:
         # Seeding each epoch makes a resumed run repeat an uninterrupted one, with no stored state.
         set_random_seed(hash((runner.seed, runner.epoch, runner.rank)) % 2**31)
+        runner.train_dataloader.set_epoch(runner.epoch)
+
+    def before_train_iter(self, runner: Runner, batch_idx: int, **kwargs: Any) -> None:
+        if not hasattr(runner.train_loop, "run_epoch"):  # which may resume at any step
+            set_random_seed(hash((runner.seed, runner.iter, runner.rank)) % 2**31)
 
     def after_train_iter(self, runner: Runner, batch_idx: int, **kwargs: Any) -> None:
         if not hasattr(runner.train_loop, "run_epoch") and self._due():

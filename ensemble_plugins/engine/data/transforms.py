@@ -1,0 +1,74 @@
+"""The steps from a picture to a network's input, as bytes."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from PIL import Image
+from torchvision import transforms
+
+from ensemble_plugins.core.checks import check_choice, check_count
+
+Augment = str | Mapping[str, Any]
+CROP_MODES = ("center", "squash")
+_NAMES = ("none", "flip", "shift", "crop")
+_CROP_SCALE = (0.4, 1.0)
+_WORTH_SHRINKING = 1.5
+
+
+@dataclass(frozen=True)
+class Shrink:
+    """Brings a picture down to the short ``side`` that its smallest random crop needs."""
+
+    side: int
+    squash: bool
+
+    def __call__(self, image: Image.Image) -> Image.Image:
+        if self.squash:
+            return image.resize((self.side, self.side), Image.Resampling.BICUBIC)
+        if (factor := min(image.size) / self.side) < _WORTH_SHRINKING:
+            return image
+        size = round(image.width / factor), round(image.height / factor)
+        return image.resize(size, Image.Resampling.BICUBIC)
+
+
+class Steps(NamedTuple):
+    resize: Callable
+    """The part that is the same in every epoch. Its ``repr`` holds all of its settings."""
+    finish: Callable
+    """The augmentation, and the conversion to a tensor."""
+    least_side: int | None = None
+    """The side down to which a JPEG may be decoded. Images that are scored are decoded whole."""
+
+
+def image_steps(
+    size: int, crop_share: float, augment: Augment, interpolation: str, crop_mode: str
+) -> Steps:
+    from timm.data import create_transform, str_to_interp_mode  # which detection does without
+
+    check_count("image size", size, 4096)
+    check_choice("crop_mode", crop_mode, CROP_MODES)
+    shared = {"interpolation": interpolation, "normalize": False}
+
+    def random_crops(least_area: float, finish: Callable) -> Steps:
+        side = math.ceil(size / math.sqrt(min(1, max(least_area, 0.01))))
+        return Steps(Shrink(side, crop_mode == "squash"), finish, side)
+
+    if isinstance(augment, Mapping):
+        if unread := sorted(augment.keys() & {"re_prob", "mean", "std", "normalize"}):
+            raise ValueError(f"augment works on bytes, where {unread[0]} has no effect: remove it")
+        finish = create_transform(size, is_training=True, **{**shared, **augment})
+        return random_crops((augment.get("scale") or [0.08])[0], finish)  # timm's default
+    check_choice("augment", augment, _NAMES)
+    tested = create_transform(size, crop_pct=crop_share, crop_mode=crop_mode, **shared)
+    *centre, to_bytes = tested.transforms
+    flip, mode = transforms.RandomHorizontalFlip(), str_to_interp_mode(interpolation)
+    if augment == "crop":
+        crop = transforms.RandomResizedCrop(size, _CROP_SCALE, interpolation=mode)
+        return random_crops(_CROP_SCALE[0], transforms.Compose([crop, flip, to_bytes]))
+    if augment == "none":
+        return Steps(transforms.Compose(centre), to_bytes)
+    shift = [transforms.RandomCrop(size, padding=size // 8)] * (augment == "shift")
+    finish = transforms.Compose([*shift, flip, to_bytes])
+    return Steps(transforms.Compose(centre), finish, math.ceil(size / crop_share))

@@ -1,0 +1,67 @@
+"""The config key ``amp``, and the faster arithmetic that a GPU trains with."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from mmengine import Config
+from mmengine.device import get_device
+from mmengine.optim import OptimWrapper
+from mmengine.registry import OPTIM_WRAPPERS
+
+
+@OPTIM_WRAPPERS.register_module()
+class BFloat16OptimWrapper(OptimWrapper):
+    """Trains in bfloat16 without loss scaling. mmengine's ``AmpOptimWrapper`` refuses a CPU."""
+
+    @contextmanager
+    def optim_context(self, model: torch.nn.Module) -> Iterator[None]:
+        with super().optim_context(model), torch.autocast(get_device(), torch.bfloat16):
+            yield
+
+
+def optim_wrapper_type(config: Config, device: str) -> str | None:
+    """Return the wrapper that gives the config's ``amp``.
+
+    ``"auto"`` means bfloat16 where the device has the instructions, and float16 on an older GPU.
+    """
+    amp, kind = config.get("amp", False), torch.device(device).type
+    if amp not in (True, False, "auto"):
+        raise ValueError(f'amp must be True, False or "auto", got {amp!r}')
+    if amp == "auto":
+        amp = kind == "cuda" or (kind == "cpu" and torch.cpu._is_avx512_bf16_supported())
+    stated = config.optim_wrapper.get("type")
+    if not amp:
+        return stated
+    if kind == "cuda" and stated != "AmpOptimWrapper":  # which may have settings of its own
+        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        has_bfloat16 = kind == "cpu"
+    return BFloat16OptimWrapper.__name__ if has_bfloat16 else "AmpOptimWrapper"
+
+
+def training_precision(config: Config, device: str) -> torch.autocast:
+    """Return the autocast in which the config trains."""
+    wrapper, kind = optim_wrapper_type(config, device), torch.device(device).type
+    if wrapper == "AmpOptimWrapper":
+        return torch.autocast(kind, getattr(torch, config.optim_wrapper.get("dtype") or "float16"))
+    return torch.autocast(kind, torch.bfloat16, wrapper == BFloat16OptimWrapper.__name__)
+
+
+@contextmanager
+def fast_kernels(config: Config) -> Iterator[None]:
+    """On a GPU, multiply in TF32, and let cuDNN time its algorithms if the image size is fixed."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    with ExitStack() as stack:
+        if get_device() == "cuda" and not cudnn.deterministic:
+            is_fixed = "size" in config.train_dataloader["dataset"]
+            stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+            cudnn.benchmark = (config.get("env_cfg") or {}).get("cudnn_benchmark", is_fixed)
+            # torch 2.9 added a second switch, and refuses to read the first if the two disagree.
+            newer = getattr(matmul, "fp32_precision", None)
+            if newer != "tf32" and not matmul.allow_tf32:
+                if newer:
+                    stack.callback(setattr, matmul, "fp32_precision", newer)
+                stack.callback(setattr, matmul, "allow_tf32", False)
+                matmul.allow_tf32 = True
+        yield
