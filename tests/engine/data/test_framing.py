@@ -12,6 +12,7 @@ from PIL import Image
 import ensemble_plugins
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.io.images import read_image, upright_rgb
+from ensemble_plugins.retrieval import Gallery
 
 OPTIONS = ["train_cfg.max_epochs=6", "test_dataloader.dataset.crop_share=pretrained"]
 
@@ -48,7 +49,7 @@ def test_a_gallery_tells_thermal_strips_apart(cli, tiny):
     write_thermal_strips(Path("strips"), classes=4, images=4)
     tiny(job="retrieval", data="strips", options={"train_dataloader.sampler.images": 25})
     cli("index", "run/final.pth", "strips", "gallery")
-    gallery, path = ensemble_plugins.Gallery("gallery"), Path("strips/3/0.png")
+    gallery, path = Gallery("gallery"), Path("strips/3/0.png")
     for query in (path, Image.open(path)):
         hits = gallery.search([query], k=16)[0]["neighbours"]
         assert {Path(hit["path"]).parent.name for hit in hits[:4]} == {"3"}
