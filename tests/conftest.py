@@ -30,6 +30,16 @@ def _quickest(job):
     return f"{job}/split_head_demo" if job == "classification" else f"{job}/demo"
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    from ensemble_plugins.io import remembered
+
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:  # XDG_CACHE_HOME would move timm's weights too
+        patch.setattr(remembered, "user_cache_path", lambda *_, **__: folder)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

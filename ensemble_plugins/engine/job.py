@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.config.stored import described
+from ensemble_plugins.engine.data.framing import FRAMING
 from ensemble_plugins.engine.deploy.predictions import Predictor
 from ensemble_plugins.teachers.teacher import Teacher
 
@@ -45,7 +46,9 @@ class Job(ABC):
 
     def loader_for(self, checkpoint: Checkpoint, loader: Loader) -> Loader:
         """Return the loader with its images prepared as the checkpoint's model expects."""
-        return loader
+        dataset = {key: value for key, value in loader["dataset"].items() if key not in FRAMING}
+        levels = {"levels": checkpoint.levels} if checkpoint.levels else {}
+        return {**loader, "dataset": dataset | levels}
 
     def batch_norm_loader(self, config: Config) -> tuple[Loader, str]:
         """Return the loader on which batch norm is measured, and the model's ``mode`` for it."""
@@ -69,7 +72,11 @@ class Job(ABC):
 
     def student_config(self, config: Config, member: Checkpoint) -> Config:
         """Return the config that goes on training ``member`` on the data of ``config``."""
-        return Config({**config.to_dict(), "model": member.config["model"], "load_from": None})
+        config = Config({**config.to_dict(), "model": member.config["model"], "load_from": None})
+        for name in ("train_dataloader", "val_dataloader", "test_dataloader"):
+            if config.get(name):
+                config[name] = self.loader_for(member, config[name])
+        return config
 
     @abstractmethod
     def combine(self, outputs: Sequence[list[Any]]) -> list[Any]:

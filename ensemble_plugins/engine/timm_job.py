@@ -10,7 +10,6 @@ from ensemble_plugins.core.checks import check_choice
 from ensemble_plugins.engine.checkpoints import load_from
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.config.editing import loader_nodes
-from ensemble_plugins.engine.data.framing import FRAMING
 from ensemble_plugins.engine.job import Job, Loader
 from ensemble_plugins.engine.runner.networks import without_sources
 from ensemble_plugins.io.labels.samples import CLASS_FOLDERS
@@ -40,9 +39,8 @@ class TimmJob(Job):
         return set(read_parts(Path(dataset.data_root), dataset.get("class_folders", "top")))
 
     def loader_for(self, checkpoint: Checkpoint, loader: Loader) -> Loader:
-        dataset = {key: value for key, value in loader["dataset"].items() if key not in FRAMING}
-        levels = {"levels": checkpoint.levels} if checkpoint.levels else {}
-        return {**loader, "dataset": dataset | checkpoint.resizing | levels}
+        loader = super().loader_for(checkpoint, loader)
+        return {**loader, "dataset": {**loader["dataset"], **checkpoint.resizing}}
 
     def batch_norm_loader(self, config: Config) -> tuple[Loader, str]:
         """The training images, prepared as they will be when the model is deployed."""
@@ -52,8 +50,6 @@ class TimmJob(Job):
     def student_config(self, config: Config, member: Checkpoint) -> Config:
         config = super().student_config(config, member)
         config.model = without_sources(config.model)
-        for name in ("train_dataloader", "test_dataloader"):
-            config[name] = self.loader_for(member, config[name])
         return config
 
 

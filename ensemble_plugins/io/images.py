@@ -186,11 +186,23 @@ def deep_values(path: Path) -> np.ndarray | None:
         return np.asarray(image) if _is_deep_grey(image) else None
 
 
+def _own_levels(path: Path) -> Levels:
+    values = deep_values(path)
+    if values is None:
+        return None
+    low, high = float(values.min()), float(values.max())
+    return (low, high) if low < high else (low - 1, high + 1)
+
+
+def read_for_display(path: Path, least_side: int | None = None) -> Image.Image:
+    """Return ``read_image``, with an image of more than 8 bits stretched over its own range."""
+    return read_image(path, _own_levels(path), least_side)
+
+
 def read_preview(path: Path, side: int) -> Image.Image:
-    """Return ``read_image`` squashed to a small square, in a fraction of the time for a JPEG."""
-    with _opened(path) as image:
-        image.draft(None, (side, side))
-        return upright_rgb(image).resize((side, side), Image.Resampling.BILINEAR, reducing_gap=2)
+    """Return an image squashed to a small square, in a fraction of the time for a JPEG."""
+    image = read_for_display(path, side)
+    return image.resize((side, side), Image.Resampling.BILINEAR, reducing_gap=2)
 
 
 def is_hidden(name: str) -> bool:

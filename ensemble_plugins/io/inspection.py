@@ -1,6 +1,8 @@
 """The one pass over a data set's images, which checks each file and notes what it shows."""
 
-from collections.abc import Sequence
+import os
+import struct
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,9 +11,13 @@ import numpy as np
 
 from ensemble_plugins.io.digests import file_digest
 from ensemble_plugins.io.images import image_size, read_preview
+from ensemble_plugins.io.parallel import in_threads
 from ensemble_plugins.io.progress import track
+from ensemble_plugins.io.remembered import recall, remember
 
 _SIDE, _HASH_SIDE = 64, 16
+_PACKED = struct.Struct("<32s2I32s12s")
+_AT_ONCE = 256
 _BLANK = 2  # grey levels of contrast, below which a hash would describe nothing but noise
 
 
@@ -26,7 +32,7 @@ class ImageFacts(NamedTuple):
     """The mean red, green and blue of each quarter of the picture, which the hash ignores."""
 
 
-_KNOWN: dict[Path, tuple[tuple[int, ...], ImageFacts]] = {}
+_KNOWN: dict[Path, tuple[str, ImageFacts]] = {}
 
 
 def inspect_image(path: Path) -> ImageFacts:
@@ -38,18 +44,45 @@ def inspect_image(path: Path) -> ImageFacts:
     return ImageFacts(digest, image_size(path), np.packbits(bits).tobytes(), colours)
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
+def _stamp(path: Path) -> str:
     try:
         status = path.stat()
     except FileNotFoundError:
         raise FileNotFoundError(f"no image at {path}") from None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _inspect_packed(path: Path) -> bytes:
+    digest, size, pattern, colours = inspect_image(path)
+    return _PACKED.pack(digest, *size, pattern, colours)
+
+
+def _learn(stamps: dict[Path, str]) -> Iterator[Path]:
+    """Fill in the facts of these files, and yield each path to show the progress.
+
+    Each rank starts at its own place, and finds in the cache what the others have done by then.
+    """
+    paths, rank, ranks = list(stamps), os.environ.get("RANK", 0), os.environ.get("WORLD_SIZE", 1)
+    chunks = [paths[start : start + _AT_ONCE] for start in range(0, len(paths), _AT_ONCE)]
+    first = len(chunks) * int(rank) // int(ranks)
+    for chunk in chunks[first:] + chunks[:first]:
+        packed = recall({path: stamps[path] for path in chunk})
+        yield from list(packed)
+        new = [path for path in chunk if path not in packed]
+        for path, facts in zip(new, in_threads(_inspect_packed, new), strict=True):
+            packed[path] = facts
+            yield path
+        if new:
+            remember({path: (stamps[path], packed[path]) for path in new})
+        for path, facts in packed.items():
+            digest, width, height, *looks = _PACKED.unpack(facts)
+            _KNOWN[path] = stamps[path], ImageFacts(digest, (width, height), *looks)
 
 
 def inspect_images(paths: Sequence[Path]) -> list[ImageFacts]:
-    """Return the facts of each image. A process reads a file again only if it has changed."""
+    """Return the facts of each image. A file is read again only if it has changed."""
     stamps = {path: _stamp(path) for path in paths}
-    new = [path for path, stamp in stamps.items() if _KNOWN.get(path, [None])[0] != stamp]
-    for path in track(new, "check images", len(new)) if new else ():
-        _KNOWN[path] = stamps[path], inspect_image(path)
+    if new := {path: stamp for path, stamp in stamps.items() if _KNOWN.get(path, [0])[0] != stamp}:
+        for _ in track(_learn(new), "check images", len(new)):
+            pass
     return [_KNOWN[path][1] for path in paths]

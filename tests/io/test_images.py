@@ -86,9 +86,16 @@ def test_a_dark_16_bit_image_stays_dark(tmp_path, name):
 @pytest.mark.parametrize("values", [(-1, 1), (0, np.nan), (0, 1e6), (0, 3.7)])
 def test_a_float_image_of_no_known_range_is_named(tmp_path, values):
     Image.fromarray(np.array([values], np.float32)).save(tmp_path / "a.tif")
-    for read in (images.read_image, lambda path: images.read_preview(path, 8)):
-        with pytest.raises(ValueError, match=r"a\.tif \(its values run from"):
-            read(tmp_path / "a.tif")
+    with pytest.raises(ValueError, match=r"a\.tif \(its values run from"):
+        images.read_image(tmp_path / "a.tif")
+
+
+def test_a_preview_shows_a_deep_image_over_its_own_range(tmp_path):
+    Image.fromarray(np.array([[-20.5, 36.6]] * 2, np.float32)).save(tmp_path / "a.tif")
+    assert images.read_preview(tmp_path / "a.tif", 2).convert("L").getextrema() == (0, 255)
+    Image.fromarray(np.array([[0, np.nan]], np.float32)).save(tmp_path / "a.tif")
+    with pytest.raises(ValueError, match=r"a\.tif \(some of its values are not finite"):
+        images.read_preview(tmp_path / "a.tif", 2)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

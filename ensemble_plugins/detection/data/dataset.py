@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from ensemble_plugins.detection.data.checks import check_placed, require_boxes
 from ensemble_plugins.detection.data.records import boxes_of, records_of, wanted_of
 from ensemble_plugins.engine.data.images import SPLITS
 from ensemble_plugins.io.faces.fddb import bounding_boxes
-from ensemble_plugins.io.images import image_size, read_image
+from ensemble_plugins.io.images import Levels, check_levels, image_size, read_image
 
 _THIN = 32  # an image whose sides differ more is tried before training, as it may scale to nothing
 
@@ -26,18 +27,18 @@ def with_image(results: dict[str, Any], rgb: np.ndarray) -> dict[str, Any]:
     return {**results, "img": rgb[..., ::-1].copy(), "img_shape": shape, "ori_shape": shape}
 
 
-def load_image(results: dict[str, Any]) -> dict[str, Any]:
+def load_image(results: dict[str, Any], levels: Levels = None) -> dict[str, Any]:
     """Do the work of ``LoadImageFromFile``, whose decoder fills a truncated image with grey."""
-    return with_image(results, np.asarray(read_image(Path(results["img_path"]))))
+    return with_image(results, np.asarray(read_image(Path(results["img_path"]), levels)))
 
 
-def load_for_training(results: dict[str, Any]) -> dict[str, Any]:
+def load_for_training(results: dict[str, Any], levels: Levels) -> dict[str, Any]:
     """Load an image, and paint over its ignored objects wherever they hide no wanted one.
 
     They would otherwise train as background. FCOS and RTMDet never read ``gt_instances_ignore``,
     and the assigners that have ``ignore_iof_thr`` skip it in an image with no other object.
     """
-    results = load_image(results)
+    results = load_image(results, levels)
     boxes, wanted = boxes_of(results).round().astype(int).clip(min=0), wanted_of(results)
     if len(wanted) < len(boxes):
         image = results["img"]
@@ -49,9 +50,9 @@ def load_for_training(results: dict[str, Any]) -> dict[str, Any]:
     return results
 
 
-def with_our_loader(pipeline: list[Any], training: bool) -> list[Any]:
+def with_our_loader(pipeline: list[Any], training: bool, levels: Levels) -> list[Any]:
     """Swap the loading step at run time, so that the config stays one that stock mmdet reads."""
-    load = load_for_training if training else load_image
+    load = partial(load_for_training if training else load_image, levels=levels)
     return [
         load if isinstance(step, dict) and step["type"].endswith("LoadImageFromFile") else step
         for step in pipeline
@@ -76,15 +77,23 @@ class SplitDataset(BaseDetDataset):
     ``skipped``, a line for each kind of thing that it left out.
     """
 
+    levels: Levels = None
+
     def __init__(
-        self, data_root: str, split: str, pipeline: list[Any] | None = None, **kwargs: Any
+        self,
+        data_root: str,
+        split: str,
+        pipeline: list[Any] | None = None,
+        levels: Levels = None,
+        **kwargs: Any,
     ) -> None:
         check_choice("split", split, SPLITS)
-        self.split = split
+        check_levels(levels)
+        self.split, self.levels = split, levels
         self.sources: list[Path] = []
         self.skipped: list[str] = []
         training = split not in ("val", "test") and not kwargs.get("test_mode")
-        steps = with_our_loader(pipeline or [], training)
+        steps = with_our_loader(pipeline or [], training, levels)
         super().__init__(data_root=data_root, pipeline=steps, **kwargs)
 
     def filter_data(self) -> list[dict[str, Any]]:

@@ -1,17 +1,16 @@
 """Looking at every image that a run will read, before it trains."""
 
 import hashlib
-import sys
 from pathlib import Path
 from typing import Any
 
 from mmengine import Config, DefaultScope
-from mmengine.dist import broadcast_object_list, is_main_process
 from mmengine.registry import DATASETS
 
 from ensemble_plugins.engine.config.editing import nested_dicts
 from ensemble_plugins.io.digests import file_digest
 from ensemble_plugins.io.inspection import inspect_images
+from ensemble_plugins.io.progress import say
 
 
 def _paths(dataset: Any) -> list[Path]:
@@ -43,10 +42,8 @@ def _check_loaders(loaders: dict[str, Any]) -> tuple[str, list[str]]:
 
 def check_data(config: Config, loaders: dict[str, Any]) -> str:
     """Print what each named loader reads, refuse a damaged image, and return a digest of it all."""
-    shared = [""]
-    if is_main_process():
-        with DefaultScope.overwrite_default_scope(config.get("default_scope", "mmengine")):
-            shared[0], lines = _check_loaders(loaders)
-        print(*lines, sep="\n", file=sys.stderr)
-    broadcast_object_list(shared)
-    return shared[0]
+    # On every rank: they share the work, and none waits for another until its connection times out.
+    with DefaultScope.overwrite_default_scope(config.get("default_scope", "mmengine")):
+        digest, lines = _check_loaders(loaders)
+    say("\n".join(lines))
+    return digest

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from mmengine import Config, DefaultScope
+from mmengine import Config
 from mmengine.registry import DATASETS
 
 from ensemble_plugins.io.images import deep_values, image_size
@@ -68,10 +68,10 @@ def frame(config: Config, stated: Config, earlier: Mapping[str, Any] | None = No
     if earlier:
         suited = earlier.get("train_dataloader", {}).get("dataset", {})
     else:
-        with DefaultScope.overwrite_default_scope(config.get("default_scope", "mmengine")):
-            kind = DATASETS.get(str(datasets[0].get("type")))
+        with DATASETS.switch_scope_and_registry(config.get("default_scope")) as registry:
+            kind = registry.get(str(datasets[0].get("type")))
             known = [key for key in FRAMING if hasattr(kind, key) and key not in settings]
-            suited = _suited_to(DATASETS.build(datasets[0]).image_paths()) if known else {}
+            suited = _suited_to(registry.build(datasets[0]).image_paths()) if known else {}
         suited = {key: suited[key] for key in known if key in suited}
         if "crop_mode" in suited:
             say("framing: many of the images are long, so all are squashed whole, not cropped")

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from PIL import ImageDraw, ImageFont
 
 from ensemble_plugins.io.atomic import staged
-from ensemble_plugins.io.images import read_image
+from ensemble_plugins.io.images import read_for_display
 
 
 def new_plot(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
@@ -21,7 +21,7 @@ def new_plot(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
 
 def draw_prediction(record: dict[str, Any], path: Path) -> None:
     """Draw a ``predict`` record, which holds either one label or a list of detections."""
-    image = read_image(Path(record["path"]))
+    image = read_for_display(Path(record["path"]))
     zoom = max(1, 256 // max(image.size))
     image = image.resize((image.width * zoom, image.height * zoom))
     canvas = ImageDraw.Draw(image)

@@ -7,7 +7,7 @@ from typing import Any
 from PIL import Image, ImageDraw, ImageOps
 
 from ensemble_plugins.io.atomic import staged
-from ensemble_plugins.io.images import read_image
+from ensemble_plugins.io.images import read_for_display
 
 _SIDE, _BORDER, _MOST_SHOWN = 128, 4, 20
 
@@ -15,7 +15,7 @@ _SIDE, _BORDER, _MOST_SHOWN = 128, 4, 20
 def _tile(path: str, caption: str, colour: str) -> Image.Image:
     tile = Image.new("RGB", (_SIDE, _SIDE), "grey")
     if Path(path).is_file():  # a gallery image may have gone since it was indexed
-        tile = ImageOps.pad(read_image(Path(path)), tile.size, color="white")
+        tile = ImageOps.pad(read_for_display(Path(path)), tile.size, color="white")
     ImageDraw.Draw(tile).text((3, 3), caption, "white", stroke_width=2, stroke_fill="black")
     return ImageOps.expand(tile, _BORDER, colour)
 

@@ -75,3 +75,36 @@ def test_ten_bits_keep_all_their_greys_and_colours(tmp_path, name, channels):
     cv2.imwrite(str(path := tmp_path / name), stored.astype(np.uint16))
     for image in (read_image(path, (0, 1020)), upright_rgb(Image.open(path), (0, 1020))):
         assert (np.asarray(image) == shown).all()
+
+
+def test_a_detector_trains_and_predicts_on_the_range_of_its_images(cli, tiny, monkeypatch):
+    from ensemble_plugins.detection.data import dataset
+    from ensemble_plugins.detection.export import stock
+
+    Path("scenes").mkdir()
+    random, seen = np.random.default_rng(0), []
+    coco = {"images": [], "annotations": [], "categories": [{"id": 1, "name": "face"}]}
+    for number in range(10):
+        counts = random.integers(7600, 7781, (48, 48)).astype(np.uint16)
+        Image.fromarray(counts).save(f"scenes/{number}.png")
+        coco["images"] += [{"id": number, "file_name": f"{number}.png", "width": 48, "height": 48}]
+        box = {"bbox": [8, 8, 24, 24], "category_id": 1}
+        coco["annotations"] += [{"id": number, "image_id": number, **box}]
+    Path("scenes/annotations.json").write_text(json.dumps(coco))
+
+    def note(results, rgb, with_image=dataset.with_image):
+        seen.append(np.ptp(rgb))
+        return with_image(results, rgb)
+
+    for module in (dataset, stock):
+        monkeypatch.setattr(module, "with_image", note)
+    options = ["train_cfg.max_epochs=1", "model.backbone.pretrained=False", "amp=False"]
+    options += ["model.backbone.model_name=test_resnet", "train_dataloader.batch_size=4"]
+    options += ["test_dataloader.dataset.pipeline.1.scale=(48,48)"]
+    options += ["train_dataloader.dataset.pipeline.2.scale=(48,48)"]
+    given = "detection/grid_retinanet_coco", "--data", "scenes", "--work-dir", "run"
+    cli("train", *given, "--cfg-options", *options)
+    trained = len(seen)
+    cli("predict", "run/final.pth", "scenes/0.png")
+    assert 10 <= trained < len(seen)
+    assert min(seen) > 250
