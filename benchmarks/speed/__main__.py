@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 
 import deployed
+import feeding
 import search
 import service
 import torch
@@ -18,6 +19,8 @@ from ensemble_plugins.engine.runner.devices import choose_device
 PARTS = {
     "exports": deployed.exports,
     "steps": training.steps,
+    "loaders": feeding.loaders,
+    "train": feeding.whole_runs,
     "losses": training.losses,
     "metrics": lambda bench: search.rows(bench, 60_502, 0),
     "gallery": lambda bench: search.rows(bench, 10_000, 600_000),
@@ -32,21 +35,37 @@ def main() -> None:
     add("--only", nargs="+", choices=PARTS, help="default: all whose files are given")
     add("--device", help="default: a GPU if any")
     add("--seconds", type=float, default=30, help="the least time to spend on each contender")
+    add("--rounds", type=int, default=3, help="the least number of rounds")
+    add(
+        "--clock",
+        choices=("wall", "processor"),
+        default="wall",
+        help="processor time suits a busy machine, with one thread and --workers 0",
+    )
+    add("--workers", type=int, default=2, help="for loaders and train: each loader's workers")
+    add("--timm-script", type=Path, help="for train: timm's train.py")
+    add("--size", type=int, default=224, help="for train: the images' side")
+    add("--epochs", type=int, default=20, help="for train: epochs of 20 steps")
     add("--small", action="store_true", help="shrink all work, to check that it runs")
     add("--fddb", type=Path, help="for faces: FDDB as distributed")
     add("--yunet", type=Path, help="for faces: yunet_s_640_640.onnx, of libfacedetection.train")
     add("--detectors", type=Path, nargs="+", help="for faces: the final.pth of runs on FDDB")
     args = parser.parse_args()
-    files = [args.fddb, args.yunet, args.detectors]
-    parts = args.only or [part for part in PARTS if part != "faces" or any(files)]
-    if "faces" in parts and not all(files):
-        parser.error("faces needs --fddb, --yunet and --detectors")
+    needs = {"faces": ("--fddb", "--yunet", "--detectors"), "train": ("--timm-script",)}
+    given = {
+        part: [vars(args)[flag[2:].replace("-", "_")] for flag in flags]
+        for part, flags in needs.items()
+    }
+    parts = args.only or [part for part in PARTS if any(given.get(part, [True]))]
+    for part in needs.keys() & parts:
+        if not all(given[part]):
+            parser.error(f"{part} needs {', '.join(needs[part])}")
     args.device = choose_device(args.device)
     if args.device == "cpu":
         keep_freed_memory()
     warnings.simplefilter("ignore")
     os.environ["KINETO_LOG_LEVEL"] = "6"  # the profiler announces each start
-    print(f"On {args.device}, with {torch.get_num_threads()} threads, in float32.\n")
+    print(f"On {args.device}, with {torch.get_num_threads()} threads, in {args.clock} time.\n")
     print("| Work | Ours | Peer | Ratio | Peak memory | Note |\n|---|---|---|---|---|---|")
     for part in parts:
         torch.manual_seed(0)

@@ -1,6 +1,7 @@
 """Timing contenders in turn, so that a machine whose speed drifts treats them alike."""
 
 import gc
+import os
 import statistics
 import time
 from argparse import Namespace
@@ -13,27 +14,34 @@ from torch.profiler import ProfilerActivity, profile
 
 Work = Callable[[], object]
 Rows = Iterator[list[str]]
-_LEAST_ROUNDS = 3
 
 
 class Bench(Namespace):
     """The command's arguments, and the measurements that depend on them."""
 
+    def _now(self) -> float:
+        if self.clock == "wall":
+            return time.perf_counter()
+        times = os.times()
+        return time.process_time() + times.children_user + times.children_system
+
     def _seconds(self, work: Work) -> float:
-        start = time.perf_counter()
+        start = self._now()
         work()
         if self.device != "cpu":
             torch.accelerator.synchronize()
-        return time.perf_counter() - start
+        return self._now() - start
 
-    def race(self, contenders: Sequence[Work], share: float = 1) -> np.ndarray:
+    def race(
+        self, contenders: Sequence[Work], share: float = 1, warm_up: bool = True
+    ) -> np.ndarray:
         """Return ``(contenders, rounds)`` seconds, spending ``share`` of the usual time."""
-        for work in contenders:
+        for work in contenders if warm_up else ():
             self._seconds(work)
         times: list[list[float]] = [[] for _ in contenders]
         order = list(zip(contenders, times, strict=True))
         end = time.perf_counter() + share * self.seconds * len(contenders)
-        while len(times[0]) < _LEAST_ROUNDS or time.perf_counter() < end:
+        while len(times[0]) < self.rounds or time.perf_counter() < end:
             order.reverse()
             for work, own in order:
                 own.append(self._seconds(work))

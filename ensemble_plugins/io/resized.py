@@ -17,7 +17,7 @@ from pathlib import Path
 
 from PIL import Image
 
-_FOLDER = ".copies"
+FOLDER = ".copies"
 _LEAST_FREE_BYTES = 2 << 30
 # A generous price for reading a copy back. An image that decodes faster gets none.
 _SECONDS_TO_OPEN, _PIXELS_A_SECOND = 2e-4, 30e6
@@ -40,9 +40,9 @@ class Copies:
         with suppress(OSError), open(copy, "rb") as file:
             (image := Image.open(file, formats=["PPM"])).load()
             return image
-        started, image = time.perf_counter(), make()
+        started, image = time.thread_time(), make()
         price = _SECONDS_TO_OPEN + image.width * image.height / _PIXELS_A_SECOND
-        if time.perf_counter() - started > price:
+        if time.thread_time() - started > price:
             self._keep(image, copy)
         return image
 
@@ -70,9 +70,9 @@ def keeping_copies(work_dir: Path) -> Iterator[None]:
     work_dir = work_dir.absolute()
     existing = next(folder for folder in (work_dir, *work_dir.parents) if folder.exists())
     reserve = max(_LEAST_FREE_BYTES, shutil.disk_usage(existing).free // 2)
-    token = _current.set(Copies(work_dir / _FOLDER, reserve))
+    token = _current.set(Copies(work_dir / FOLDER, reserve))
     try:
         yield
     finally:
         _current.reset(token)
-        shutil.rmtree(work_dir / _FOLDER, ignore_errors=True)
+        shutil.rmtree(work_dir / FOLDER, ignore_errors=True)

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from PIL import Image
+from torch import Tensor
 from torchvision import transforms
+from torchvision.transforms.v2 import functional
 
 from ensemble_plugins.core.checks import check_choice, check_count
 
@@ -33,6 +35,30 @@ class Shrink:
         return image.resize(size, Image.Resampling.BICUBIC)
 
 
+@dataclass(frozen=True)
+class _CropAsTensor:
+    """A random resized crop by torch, whose vector code is faster than Pillow's."""
+
+    crop: Any
+
+    def __call__(self, image: Image.Image) -> Tensor:
+        crop = self.crop
+        top, left, height, width = crop.get_params(image, crop.scale, crop.ratio)
+        pixels = functional.pil_to_tensor(image.crop((left, top, left + width, top + height)))
+        return functional.resize(pixels, crop.size, crop.interpolation)
+
+
+def _quickened(steps: transforms.Compose) -> transforms.Compose:
+    """Crop as a tensor where only flips follow. Other augmentations need a PIL image."""
+    crop, *between, _ = steps.transforms
+    flips = transforms.RandomHorizontalFlip, transforms.RandomVerticalFlip
+    modes = transforms.InterpolationMode.BILINEAR, transforms.InterpolationMode.BICUBIC
+    is_plain = hasattr(crop, "ratio") and crop.interpolation in modes
+    if is_plain and all(isinstance(step, flips) for step in between):
+        return transforms.Compose([_CropAsTensor(crop), *between])
+    return steps
+
+
 class Steps(NamedTuple):
     resize: Callable
     """The part that is the same in every epoch. Its ``repr`` holds all of its settings."""
@@ -51,9 +77,9 @@ def image_steps(
     check_choice("crop_mode", crop_mode, CROP_MODES)
     shared = {"interpolation": interpolation, "normalize": False}
 
-    def random_crops(least_area: float, finish: Callable) -> Steps:
+    def random_crops(least_area: float, finish: transforms.Compose) -> Steps:
         side = math.ceil(size / math.sqrt(min(1, max(least_area, 0.01))))
-        return Steps(Shrink(side, crop_mode == "squash"), finish, side)
+        return Steps(Shrink(side, crop_mode == "squash"), _quickened(finish), side)
 
     if isinstance(augment, Mapping):
         if unread := sorted(augment.keys() & {"re_prob", "mean", "std", "normalize"}):

@@ -7,7 +7,10 @@ import pytest
 import torch
 from mmengine import Config
 from mmengine.logging import MessageHub
+from mmengine.runner import set_random_seed
 from PIL import Image
+from skimage.data import astronaut
+from timm.data import create_transform
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import ensemble_plugins.classification.runner.dataset  # noqa: F401 - registers it
@@ -77,6 +80,19 @@ def test_a_large_photo_is_decoded_once_and_again_when_it_changes(tmp_path, monke
         epoch(build(tmp_path / "data", augment, num_workers=0))
         assert len(decoded) == 5
     assert [path.name for path in tmp_path.iterdir()] == ["data"]
+
+
+def test_a_crop_is_timms_to_rounding():
+    photo, augment = (
+        Image.fromarray(astronaut()[:60, :80]),
+        {"scale": (0.4, 1), "color_jitter": None},
+    )
+    theirs = create_transform(32, True, interpolation="bicubic", normalize=False, **augment)
+    crops = []
+    for transform in (images.image_transform(32, augment=augment), theirs):
+        set_random_seed(0)
+        crops.append(torch.stack([transform(photo) for _ in range(8)]).int())
+    torch.testing.assert_close(*crops, atol=2, rtol=0)
 
 
 def test_ranks_divide_a_balanced_epoch(tmp_path, write_classes, monkeypatch):
