@@ -15,6 +15,7 @@ from ensemble_plugins.engine.compare.comparison import compare_runs
 from ensemble_plugins.engine.compare.runs import Runs
 from ensemble_plugins.engine.config.editing import DELETE, baseline_of, nested_dicts, set_data_root
 from ensemble_plugins.engine.config.loading import load_config
+from ensemble_plugins.engine.data.selection import set_default
 from ensemble_plugins.engine.run import Run
 
 _NOT_THE_RECIPE = ("baseline", "ceiling", "checkpoint_seconds", "rivals", "tune")
@@ -26,6 +27,7 @@ def recipe_digest(config: Config) -> str:
     for node in nested_dicts(settings):
         node.pop("data_root", None)
         node.pop("widerface", None)
+        node.pop("stable_splits", None)  # the same in every study
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -101,6 +103,7 @@ def run_study(
         config = study_config(study, [name for name in others if counts[name] == seeds])
         config.metric, config.ceiling = study.metric, study.ceiling
         set_data_root(config, data)
+        set_default(config, stable_splits=False)  # exact shares, of data that never grows
         run = Run(job_named(config.job), config, work_dir / study.name / data_set, device)
         runs = KeptRuns(study, data_set, run)
         print(compare_runs(runs, seeds=seeds, split=study.split)["verdict"])

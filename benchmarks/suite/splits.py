@@ -11,7 +11,8 @@ from PIL import ImageOps
 
 from ensemble_plugins.io.atomic import staged
 from ensemble_plugins.io.images import read_image
-from ensemble_plugins.io.labels.samples import Sample, class_names, hold_out, read_labelled
+from ensemble_plugins.io.labels.cutting import hold_out
+from ensemble_plugins.io.labels.samples import Sample, class_names, read_labelled
 
 Parts = dict[str, list[Sample]]
 _SIDE = 128

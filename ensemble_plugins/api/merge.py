@@ -28,12 +28,15 @@ def merge(
     method: str = "auto",
     cfg_options: Options = (),
     classes: str | None = None,
+    columns: str | Mapping[str, str] | None = None,
+    images: str | Path | None = None,
     overwrite: bool = False,
     device: str | None = None,
 ) -> Results:
     """Merge trained models into ``final.pth`` in ``work_dir``, and return the metrics.
 
-    With ``data``, the result is at least as good on its validation split as the best of them.
+    With ``data`` whose validation images none of them trained on, the result is at least as good
+    on those as the best of them.
     """
     from mmengine import Config
 
@@ -43,7 +46,14 @@ def merge(
     from ensemble_plugins.engine.config.errors import config_errors
     from ensemble_plugins.engine.config.loading import apply_options, load_config
     from ensemble_plugins.engine.config.stored import recipe_of
-    from ensemble_plugins.engine.merge import members_of, merge
+    from ensemble_plugins.engine.data.selection import forget_table, read_alike, set_reading
+    from ensemble_plugins.engine.data.trained_on import imported
+    from ensemble_plugins.engine.merge import (
+        check_member_count,
+        members_of,
+        merge,
+        with_student_options,
+    )
     from ensemble_plugins.engine.run import Run
     from ensemble_plugins.engine.runner.devices import choose_device, join_ranks
     from ensemble_plugins.engine.runner.process import left_as_it_was
@@ -53,6 +63,7 @@ def merge(
     if isinstance(checkpoints, str | Path) or not checkpoints:
         raise ValueError(f"give a list of checkpoints, got {checkpoints!r}")
     folder, device, data = Path(work_dir), choose_device(device), Path(data) if data else None
+    check_member_count(len(checkpoints), least=1)
     with left_as_it_was(), naming_full_disk(folder):
         read = [Checkpoint.read(path) for path in checkpoints]
         recipe = load_config(str(config), cfg_options) if config else None
@@ -72,20 +83,23 @@ def merge(
         device = join_ranks(device, (environment.get("env_cfg") or {}).get("dist_cfg"))
 
         def attach(settings: Config) -> Config:
-            if classes is not None:
-                job.set_class_folders(settings, classes)
+            set_reading(settings, classes, columns, images)
             if data is not None:
                 set_data_root(settings, data)
+            read_alike(settings)
             return settings
 
         recipe = recipe and attach(recipe)
         with config_errors():
-            given = recipe, data, classes or "top"
-            members = members_of(
-                job, [c if c.config else job.import_checkpoint(c, *given) for c in read]
-            )
+            flags = {"class_folders": classes, "columns": columns, "images": images}
+            source = recipe.train_dataloader.dataset if recipe else {"data_root": data, **flags}
+            given = recipe, source if data else None
+            read = [c if c.config else imported(job.import_checkpoint(c, *given)) for c in read]
+            members = members_of(job, read)
         if data is not None and recipe is None:
-            apply_options(recipe := recipe_of(members[0], wanted), cfg_options)
+            forget_table(recipe := recipe_of(members[0], wanted), unless=data)
+            apply_options(recipe, cfg_options)
+            members = with_student_options(members, recipe)
             attach(recipe)
         elif len(cfg_options) > len(machine) and recipe is None:
             raise ValueError("--cfg-options has nothing to change without --data or --config")

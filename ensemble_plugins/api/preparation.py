@@ -1,6 +1,5 @@
 """From a function's arguments to the run that the engine takes."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,11 +13,14 @@ from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.config.editing import set_data_root
 from ensemble_plugins.engine.config.loading import load_config
 from ensemble_plugins.engine.data.framing import FRAMING
+from ensemble_plugins.engine.data.selection import set_default, set_reading
+from ensemble_plugins.engine.data.trained_on import read_as_trained
 from ensemble_plugins.engine.job import Job
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.runner.devices import choose_device, join_ranks
 from ensemble_plugins.engine.runner.process import left_as_it_was
 from ensemble_plugins.engine.stages.choose import settled
+from ensemble_plugins.engine.workdir.earlier_runs import follow_earlier_runs
 from ensemble_plugins.io.atomic import naming_full_disk, staged
 from ensemble_plugins.io.resized import keeping_copies
 from ensemble_plugins.io.shipped import find_config
@@ -33,6 +35,7 @@ def attach_data(job: Job, config: Config, data: Path | None, work_dir: Path) -> 
             with staged(data) as scratch:
                 job.write_demo_data(scratch)
         barrier()
+        set_default(config, stable_splits=False)  # it never grows, and its scores are published
     elif data is None and config.get("data_root"):
         data = Path(config.data_root)
     if data is not None:
@@ -48,11 +51,14 @@ def new_run(
     data: str | Path | None,
     work_dir: str | Path | None,
     cfg_options: Sequence[str] | Mapping[str, Any],
-    classes: str | None,
+    reading: tuple[Any, ...],
     device: str | None,
     overwrite: bool,
 ) -> Iterator[Run]:
-    """Yield a run with its data attached, and afterwards put the process back as it was."""
+    """Yield a run with its data attached, and afterwards put the process back as it was.
+
+    ``reading`` holds ``classes``, ``columns`` and ``images``.
+    """
     device = choose_device(device)
     with left_as_it_was():
         config = load_config(str(source), cfg_options)
@@ -60,8 +66,9 @@ def new_run(
         device = join_ranks(device, (config.get("env_cfg") or {}).get("dist_cfg"))
         name = find_config(str(source)).stem + suffix
         folder = Path(work_dir or Path("work_dirs", config.job, name))
-        if classes is not None:
-            job.set_class_folders(config, classes)
+        set_reading(config, *reading)
+        if not overwrite:
+            follow_earlier_runs(config, folder)
         with naming_full_disk(folder), keeping_copies(folder):
             attach_data(job, config, None if data is None else Path(data), folder)
             yield Run(job, config, folder, device, folder.name, overwrite=overwrite)
@@ -70,19 +77,9 @@ def new_run(
 def following_training(config: Config, trained: Checkpoint) -> Config:
     """Return a config that reads the data as the training did, unless it says otherwise."""
     config = settled(config, trained.config.get("model") or {})
-    stored = (trained.config.get("train_dataloader") or {}).get("dataset", {})
+    read_as_trained(config, trained)
     tested = config.test_dataloader.dataset
-    for key in ("class_folders", "test_share"):
-        if stored.get(key) and stored.get("type") == tested.get("type"):
-            tested.setdefault(key, stored[key])
     seen = (trained.config.get("test_dataloader") or {}).get("dataset", {})
     for key in seen.keys() & FRAMING:
         tested.setdefault(key, seen[key])
-    if trained.config.get("all_data") and trained.config.get("data_root") == config.get(
-        "data_root"
-    ):
-        warnings.warn(
-            f"{trained.path} trained on all of this data, so its scores say nothing of new images",
-            stacklevel=1,
-        )
     return config

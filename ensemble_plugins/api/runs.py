@@ -23,6 +23,8 @@ def train(
     work_dir: str | Path | None = None,
     cfg_options: Options = (),
     classes: str | None = None,
+    columns: str | Mapping[str, str] | None = None,
+    images: str | Path | None = None,
     model: str | None = None,
     teachers: Sequence[str | Path] | None = None,
     unlabelled: str | Path | None = None,
@@ -44,7 +46,8 @@ def train(
 
     if resume and overwrite:
         raise ValueError("resume keeps the earlier run and overwrite replaces it: choose one")
-    with new_run(config, "", data, work_dir, cfg_options, classes, device, overwrite) as run:
+    reading = classes, columns, images
+    with new_run(config, "", data, work_dir, cfg_options, reading, device, overwrite) as run:
         run = with_models(run, model, teachers, unlabelled)
         seed = run.config.get("randomness", {}).get("seed", 0) if seed is None else seed
         flags = {name: True for name, given in (("all_data", all_data), ("amp", amp)) if given}
@@ -60,6 +63,8 @@ def test(
     work_dir: str | Path | None = None,
     cfg_options: Options = (),
     classes: str | None = None,
+    columns: str | Mapping[str, str] | None = None,
+    images: str | Path | None = None,
     overwrite: bool = False,
     device: str | None = None,
 ) -> Results:
@@ -68,7 +73,8 @@ def test(
     from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
     from ensemble_plugins.engine.stages.evaluate import evaluate_checkpoint
 
-    with new_run(config, "_test", data, work_dir, cfg_options, classes, device, overwrite) as run:
+    reading = classes, columns, images
+    with new_run(config, "_test", data, work_dir, cfg_options, reading, device, overwrite) as run:
         trained = Checkpoint.read(checkpoint)
         run = replace(run, config=following_training(run.config, trained), title=trained.path.name)
         return Results(evaluate_checkpoint(run, trained), run.work_dir)
@@ -81,6 +87,8 @@ def compare(
     work_dir: str | Path | None = None,
     cfg_options: Options = (),
     classes: str | None = None,
+    columns: str | Mapping[str, str] | None = None,
+    images: str | Path | None = None,
     model: str | None = None,
     teachers: Sequence[str | Path] | None = None,
     unlabelled: str | Path | None = None,
@@ -98,6 +106,7 @@ def compare(
 
     check_choice("split", split, ("val", "test"))
     suffix = f"_compare_{split}"
-    with new_run(config, suffix, data, work_dir, cfg_options, classes, device, overwrite) as run:
+    reading = classes, columns, images
+    with new_run(config, suffix, data, work_dir, cfg_options, reading, device, overwrite) as run:
         run = with_models(run, model, teachers, unlabelled)
         return Results(compare(run, seeds=seeds, split=split, tune=tune), run.work_dir)

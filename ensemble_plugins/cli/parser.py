@@ -19,7 +19,7 @@ def _add_classes(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--classes",
         choices=("top", "leaf"),
-        help="in nested folders, a class is a top folder (the default) or one that holds images",
+        help="in nested folders, a class is a top folder or one that holds images",
     )
 
 
@@ -27,6 +27,8 @@ def _add_config_changes(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--cfg-options", nargs="+", action="extend", default=[], metavar="K=V", help="overrides")
     _add_classes(parser)
+    add("--columns", metavar="ROLE=HEADER,...", help="a table's path, label, split and group")
+    add("--images", type=Path, metavar="DIR", help="where a table's images lie, if not beside it")
 
 
 def _add_run_options(parser: argparse.ArgumentParser, *, resumes: bool = False) -> None:

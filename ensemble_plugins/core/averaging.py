@@ -156,6 +156,20 @@ def _class_names(model: nn.Module) -> list[str]:
     return list(getattr(model, "pretrained_cfg", {}).get("label_names") or ())
 
 
+def _check_preprocessing(models: Sequence[nn.Module]) -> None:
+    """Refuse timm models whose ``pretrained_cfg`` asks for other inputs."""
+    configs = [getattr(model, "pretrained_cfg", {}) for model in models]
+    for key in ("mean", "std", "input_size", "crop_pct", "crop_mode", "interpolation"):
+        given = [(number, config[key]) for number, config in enumerate(configs) if key in config]
+        stated = [(n, tuple(v) if isinstance(v, list) else v) for n, v in given if v is not None]
+        for (first, ours), (second, theirs) in itertools.pairwise(stated):
+            if ours != theirs:
+                raise ValueError(
+                    f"model {first} and model {second} prepare their images differently ({key} is "
+                    f"{ours} and {theirs}), so their weights cannot be averaged: distil them"
+                )
+
+
 def check_classes(classes: Sequence[Sequence[str]], names: Sequence[str]) -> None:
     """Refuse models whose outputs mean different things. An empty list says nothing."""
     known = [(name, list(own)) for name, own in zip(names, classes, strict=True) if own]
@@ -191,6 +205,7 @@ def average(
     check_shapes(states)
     check_classes([_class_names(model) for model in models], _numbered(states))
     check_starts(states)
+    _check_preprocessing(models)
     if score and loader is not None and iter(loader) is loader:
         loader = list(loader)  # each trial reads it again
 

@@ -37,9 +37,6 @@ class Job(ABC):
     def configure(self, config: Config, trained: Checkpoint | None) -> None:
         """Fill in what follows from the training data, or from ``trained`` for a test."""
 
-    def set_class_folders(self, config: Config, which: str) -> None:
-        raise ValueError("--classes is for folders of labelled images: a detector's are annotated")
-
     def given_parts(self, config: Config) -> set[str]:
         """Return which of ``train``, ``val`` and ``test`` the user's own data has, if known."""
         return set()
@@ -49,6 +46,10 @@ class Job(ABC):
         dataset = {key: value for key, value in loader["dataset"].items() if key not in FRAMING}
         levels = {"levels": checkpoint.levels} if checkpoint.levels else {}
         return {**loader, "dataset": dataset | levels}
+
+    @abstractmethod
+    def preprocessing(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Return all that says how the model's images are prepared, as values to compare."""
 
     def batch_norm_loader(self, config: Config) -> tuple[Loader, str]:
         """Return the loader on which batch norm is measured, and the model's ``mode`` for it."""
@@ -61,9 +62,12 @@ class Job(ABC):
         """Return the Runner's model with the checkpoint's weights, in eval mode."""
 
     def import_checkpoint(
-        self, checkpoint: Checkpoint, config: Config | None, data: Path | None, class_folders: str
+        self, checkpoint: Checkpoint, config: Config | None, data: dict[str, Any] | None
     ) -> Checkpoint:
-        """Return bare weights, or another trainer's checkpoint, as one that holds its config."""
+        """Return bare weights, or another trainer's checkpoint, as one that holds its config.
+
+        ``data`` has the ``data_root`` of ``--data``, and the keywords with which to read it.
+        """
         if config is None:
             raise ValueError(f"{checkpoint.path} does not say which model it is: pass --config")
         if data is not None:

@@ -1,52 +1,107 @@
 """The ``merge`` command: the finishing stages of a run, on checkpoints that a user already has."""
 
-import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from mmengine import Config, DefaultScope
-from mmengine.registry import DATASETS
+from mmengine import Config
 
 from ensemble_plugins.core.averaging import check_classes
 from ensemble_plugins.core.checks import MAX_MEMBERS, check_choice
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.config.editing import overridden
 from ensemble_plugins.engine.config.errors import config_errors
-from ensemble_plugins.engine.data.splits import merging_splits
-from ensemble_plugins.engine.job import Job, Loader
+from ensemble_plugins.engine.config.stored import described
+from ensemble_plugins.engine.data import trained_on
+from ensemble_plugins.engine.data.contents import Contents
+from ensemble_plugins.engine.data.leaks import AlreadySeenError, kept_apart, unseen
+from ensemble_plugins.engine.data.selection import in_scope
+from ensemble_plugins.engine.data.splits import Splits, TooFewImagesError, merging_splits
+from ensemble_plugins.engine.job import Job
 from ensemble_plugins.engine.pipeline import run_stages
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.stages.average import why_no_average
 from ensemble_plugins.engine.train import FINISHING
+from ensemble_plugins.io.progress import say
 
 METHODS = ("auto", "average", "distil")
+CLASS_SOURCE, THE_DATA = "class_source", "the classes of --data"
+"""In the ``meta`` of a member that came without names, what it is known to have trained on."""
+_LEAST_UNSEEN = 0.5  # of the validation images, or else too few are left to choose on
+
+
+def check_member_count(count: int, least: int = 2) -> None:
+    if not least <= count <= MAX_MEMBERS:
+        raise ValueError(f"give from 2 to {MAX_MEMBERS} checkpoints, or one of a TreeNet")
+
+
+def _refuse_other_sources(members: Sequence[Checkpoint]) -> None:
+    sources = {m.meta[CLASS_SOURCE]: m.path for m in members if CLASS_SOURCE in m.meta}
+    if len(sources) < 2:
+        return
+    (ours, first), (theirs, second), *_ = sorted(sources.items(), key=lambda i: i[0] == THE_DATA)
+    if THE_DATA in sources:
+        raise ValueError(
+            f"{first} is no better than chance on the data, so it may have other classes: "
+            "leave it out, or pass its classes as --labels FILE"
+        )
+    raise ValueError(
+        f"{first} was trained on {ours[:200]}, and {second} on {theirs[:200]}. If their classes "
+        "are the same, pass --data or --labels"
+    )
 
 
 def members_of(job: Job, checkpoints: Sequence[Checkpoint]) -> tuple[Checkpoint, ...]:
     """Return the models in these checkpoints, if any method could merge them."""
     members = [branch for checkpoint in checkpoints for branch in job.split_branches(checkpoint)]
-    if not 2 <= len(members) <= MAX_MEMBERS:
-        raise ValueError(f"give from 2 to {MAX_MEMBERS} checkpoints, or one of a TreeNet")
+    check_member_count(len(members))
+    _refuse_other_sources(members)
     check_classes([m.classes for m in members], [str(m.path) for m in members])
     for member in members:
         job.load_model(member)  # refuses weights that are not what the file says they are
+    for member in members:
+        member.meta.pop(CLASS_SOURCE, None)
     return tuple(members)
 
 
-def _warn_of_flattery(members: Sequence[Checkpoint], train: Loader) -> None:
-    loaders = [member.config.get("train_dataloader", {}) for member in members]
-    splits = {loader.get("dataset", {}).get("split") for loader in loaders} & {"trainval", "all"}
-    if splits and "split" in (dataset := train["dataset"]):
-        used, kept = (
-            DATASETS.build({**dataset, "split": s}) for s in (min(splits), dataset["split"])
+def with_student_options(members: Sequence[Checkpoint], recipe: Config) -> tuple[Checkpoint, ...]:
+    """Give the first member, whose model the student has, the changes of ``--cfg-options``."""
+    first, *others = members
+    if recipe.model.get("name") != first.config["model"].get("name"):
+        raise ValueError(
+            f"the result has the architecture of {first.path}, which --cfg-options cannot change: "
+            "put a checkpoint of the one that you want first"
         )
-        if len(used) > len(kept):
-            warnings.warn(
-                "these models may have trained on the validation images, which flatters their "
-                "scores and blunts the choice between them: give data with a val split of its own",
-                stacklevel=1,
-            )
+    if recipe.model != first.config["model"]:
+        first = described(first, Config(first.config | {"model": recipe.model}), first.state_dict)
+    return first, *others
+
+
+def _unseen_splits(job: Job, config: Config, members: Sequence[Checkpoint]) -> Splits:
+    """Return splits whose scored images trained no member. Either of them may be missing.
+
+    A member that does not say what it trained on may have seen all but the user's own splits.
+    """
+    records = [trained_on.trained_on(member, config) for member in members]
+    seen, is_known = trained_on.joined(records), all(rows is not None for rows in records)
+    (choosing, plain), given = merging_splits(job, config), job.given_parts(config)
+    assert choosing.validation
+    assert plain.test
+    if is_known or "val" in given:
+        with suppress(AlreadySeenError, TooFewImagesError):
+            part = unseen(config, choosing.validation, seen, "a member", _LEAST_UNSEEN)
+            return Splits(choosing.train, part, part, seen)
+    line = "The members may have trained on the validation images, so none is chosen or left out"
+    if is_known or len(given) > 1:
+        with suppress(AlreadySeenError):
+            part = unseen(config, plain.test, seen, "a member")
+            say(f"{line}. The result is scored on the test images")
+            return Splits(plain.train, None, part, seen)
+    say(f"{line}, and the result has no score. To have one, give data with a val split")
+    with in_scope(config):
+        seen = trained_on.joined([seen, Contents(plain.test.loader).signatures])
+    return Splits(plain.train, None, None, seen)
 
 
 def _with_data(run: Run, members: Sequence[Checkpoint], method: str) -> Run:
@@ -54,16 +109,16 @@ def _with_data(run: Run, members: Sequence[Checkpoint], method: str) -> Run:
     job, teaching = run.job, run.plan and run.plan.distil
     config = job.student_config(run.config, members[0])
     distils = method == "distil" or (method == "auto" and why_no_average(run, members))
-    config["merge"] = {"method": "greedy", "distil": (teaching or {}) if distils else None}
-    # A temperature that was given in training is already folded in.
-    config.calibrate, config.validate = bool(config.get("calibrate")), None
     with config_errors():
-        splits = merging_splits(job, config)
+        trained_on.read_as_trained(config, members[0])
+        job.configure(overridden(config, {}), members[0])  # refuses data of other classes
+        splits = kept_apart(job, config, _unseen_splits(job, config, members))
         config.train_dataloader = splits.train
         job.configure(config, None)
-        job.configure(overridden(config, {}), members[0])  # refuses data of other classes
-        with DefaultScope.overwrite_default_scope(config.get("default_scope", "mmengine")):
-            _warn_of_flattery(members, splits.train)
+    choice = "greedy" if splits.validation else "average"
+    config["merge"] = {"method": choice, "distil": (teaching or {}) if distils else None}
+    # A temperature that was given in training is already folded in.
+    config.calibrate, config.validate = bool(config.get("calibrate") and splits.validation), None
     return replace(run, config=config, splits=replace(splits, train=config.train_dataloader))
 
 
@@ -77,5 +132,6 @@ def merge(
     elif method == "distil":
         raise ValueError("distillation needs images: pass --data DIR")
     else:
-        run = replace(run, config=Config({"merge": {}}))
+        run, record = replace(run, config=Config({"merge": {}})), trained_on.merged_meta(members)
+        members = tuple(member.with_meta(**record) for member in members)
     return run_stages(run, FINISHING, Checkpoint(members[0].path, {}, members))

@@ -12,12 +12,14 @@ from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.checkpoints.load_from import start_file
 from ensemble_plugins.engine.config.editing import overridden
 from ensemble_plugins.engine.config.errors import config_errors
-from ensemble_plugins.engine.data.checks import check_data
+from ensemble_plugins.engine.data.checks import Digests, check_data
 from ensemble_plugins.engine.data.framing import frame
+from ensemble_plugins.engine.data.leaks import kept_apart
+from ensemble_plugins.engine.data.selection import read_alike
 from ensemble_plugins.engine.data.splits import training_splits
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.runner.hooks.validation import validation_settings
-from ensemble_plugins.engine.workdir import files, fingerprint
+from ensemble_plugins.engine.workdir import earlier_runs, files, fingerprint
 from ensemble_plugins.io.atomic import write_json
 
 Stage = Callable[[Run, Any], Checkpoint]
@@ -41,11 +43,12 @@ def prepare(run: Run) -> Run:
     _check_keys(run)
     config = overridden(run.config, {})
     with config_errors():
+        read_alike(config)
         run.job.configure(config, None)  # which may find that no image is left to test on
         stored = run.work_dir / files.SETTINGS
         resumes = run.resume and not run.overwrite and stored.exists()
         frame(config, run.config, files.read_json(stored) if resumes else None)
-        splits = training_splits(config)
+        splits = kept_apart(run.job, config, training_splits(config))
         if splits.train != config.train_dataloader:
             config.train_dataloader = splits.train
             run.job.configure(config, None)
@@ -61,7 +64,11 @@ def _check_resumable(run: Run, settings: dict[str, Any] | None) -> None:
         return files.refuse_results(run.work_dir, resumable=settings is not None)
     path, finished = run.work_dir / files.SETTINGS, (run.work_dir / files.METRICS).exists()
     stored = files.read_json(path) if path.exists() else {}
-    if changed := fingerprint.differences(stored, settings, finished=finished):
+    if earlier_runs.is_earlier(stored):
+        changed = earlier_runs.differences(stored, settings, run.config, finished=finished)
+    else:
+        changed = fingerprint.differences(stored, settings, finished=finished)
+    if changed:
         raise FileExistsError(
             f"the run in {run.work_dir} differs in {', '.join(changed)}: "
             "pass --overwrite, or another --work-dir"
@@ -77,7 +84,7 @@ def run_stages(
     """
     folder, resumable = run.work_dir, checkpoint is None
     with config_errors():
-        digest = check_data(run.config, run.splits.loaders) if run.splits else ""
+        digest = check_data(run.config, run.splits.loaders) if run.splits else Digests()
     settings = fingerprint.settings_of(run.config, run.device, digest) if resumable else None
     with files.locked(folder):
         files.refuse_foreign_files(folder)

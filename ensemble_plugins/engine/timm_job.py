@@ -1,18 +1,19 @@
 """What the jobs share that train a timm network on labelled images."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from mmengine import Config
 from mmengine.dist import get_world_size
 from mmengine.registry import DATASETS
 
-from ensemble_plugins.core.checks import check_choice
 from ensemble_plugins.engine.checkpoints import load_from
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
-from ensemble_plugins.engine.config.editing import loader_nodes
+from ensemble_plugins.engine.data.selection import with_images_of
 from ensemble_plugins.engine.job import Job, Loader
 from ensemble_plugins.engine.runner.networks import without_sources
-from ensemble_plugins.io.labels.samples import CLASS_FOLDERS
+from ensemble_plugins.io.labels.samples import Parts
 from ensemble_plugins.io.labels.splits import read_parts
 
 
@@ -26,31 +27,38 @@ class TimmJob(Job):
             model.pretrained = True
             model.model_kwargs = {**(model.get("model_kwargs") or {}), load_from.KEYWORD: source}
 
-    def set_class_folders(self, config: Config, which: str) -> None:
-        check_choice("--classes", which, CLASS_FOLDERS)
-        for node in loader_nodes(config):
-            if "split" in node:
-                node["class_folders"] = which
-
     def given_parts(self, config: Config) -> set[str]:
-        dataset = config.test_dataloader.dataset
-        if dataset.get("layout", "folders") != "folders":
+        dataset = config.train_dataloader.dataset
+        if "split" not in dataset:
             return set()
-        return set(read_parts(Path(dataset.data_root), dataset.get("class_folders", "top")))
+        if dataset.get("layout", "folders") != "folders":
+            return {"train", "test"}
+        return set(parts_of(dataset))
 
     def loader_for(self, checkpoint: Checkpoint, loader: Loader) -> Loader:
         loader = super().loader_for(checkpoint, loader)
         return {**loader, "dataset": {**loader["dataset"], **checkpoint.resizing}}
 
+    def preprocessing(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        scaling = checkpoint.normalisation or self.load_model(checkpoint).preprocessing
+        images = {"crop_mode": "center", **self.loader_for(checkpoint, {"dataset": {}})["dataset"]}
+        return images | {k: list(v) if isinstance(v, tuple) else v for k, v in scaling.items()}
+
     def batch_norm_loader(self, config: Config) -> tuple[Loader, str]:
         """The training images, prepared as they will be when the model is deployed."""
-        dataset = {**config.test_dataloader.dataset, "split": config.train_dataloader.dataset.split}
+        dataset = with_images_of(config.test_dataloader.dataset, config.train_dataloader.dataset)
         return {**config.train_dataloader, "dataset": dataset}, "predict"
 
     def student_config(self, config: Config, member: Checkpoint) -> Config:
         config = super().student_config(config, member)
         config.model = without_sources(config.model)
         return config
+
+
+def parts_of(dataset: Mapping[str, Any]) -> Parts:
+    """Return the parts that the user's own data has, as a data set with these settings reads it."""
+    table = {key: dataset.get(key) for key in ("columns", "images")}
+    return read_parts(Path(dataset["data_root"]), dataset.get("class_folders"), **table)
 
 
 def fit_batch_size(loader: Loader) -> list[str]:

@@ -58,6 +58,8 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise ValueError(f"{path} has more than {MAX_PIXELS:,} pixels: scale it down") from None
     except FileNotFoundError:
         raise FileNotFoundError(f"no image at {path}") from None
+    except MemoryError:
+        raise OSError(f"not enough memory to read {path}: free some, or scale it down") from None
     except Exception as error:  # the decoders have no one exception for a damaged file
         known = not isinstance(error, Image.UnidentifiedImageError)
         reason = (str(error) or type(error).__name__) if known else "not a known format"

@@ -5,20 +5,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from bs4 import UnicodeDammit
+
 MAX_TEXT_BYTES = 1 << 30
 MAX_ROWS = 20_000_000
 
 
 def read_text(path: Path) -> str:
-    """Read UTF-8 text with any line ends, with or without a byte-order mark."""
+    """Read text with any line ends, in UTF-8, in UTF-16 with its mark, or else in cp1252."""
     if not path.is_file():
         raise FileNotFoundError(f"no file at {path}: check the path and the folder's layout")
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise ValueError(f"{path} is larger than the limit of {MAX_TEXT_BYTES:,} bytes: split it")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error.reason}): save it as UTF-8") from None
+    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
+    text = (decoded or "").replace("\r\n", "\n").replace("\r", "\n")
     if text.count("\n") > MAX_ROWS:
         raise ValueError(f"{path} has more than the limit of {MAX_ROWS:,} rows: split it")
     return text

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import re
 import zipfile
 from collections import Counter
 from collections.abc import Mapping
@@ -97,6 +98,15 @@ def non_finite(weights: Mapping[str, Any], *, allow_infinite: bool = False) -> s
     }
 
 
+def _refuse_if_short_of_memory(error: Exception, path: Path) -> None:
+    """torch and safetensors report a failed allocation as they would any other fault."""
+    words = "allocate memory|not enough memory|out of memory|bad_alloc"
+    if isinstance(error, MemoryError) or re.search(words, str(error), re.IGNORECASE):
+        raise OSError(
+            f"not enough memory to open {path}: free some, or merge fewer checkpoints at once"
+        ) from error
+
+
 def check_archive(path: Path) -> None:
     """Refuse a zip file, such as torch writes, whose checksums fail. torch does not read them."""
     if not zipfile.is_zipfile(path):
@@ -108,6 +118,7 @@ def check_archive(path: Path) -> None:
                     while entry.CRC and file.read(1 << 24):  # torch can be told to write none
                         pass
     except Exception as error:  # zipfile has no one exception for a damaged header
+        _refuse_if_short_of_memory(error, path)
         raise ValueError(f"{path} is damaged ({error}): restore it from a copy") from error
 
 
@@ -129,6 +140,7 @@ def read_weights(path: Path, map_location: Any = "cpu") -> dict[str, Any]:
     except (ImportError, PermissionError):
         raise
     except Exception as error:  # torch has no one exception for a damaged file
+        _refuse_if_short_of_memory(error, path)
         raise ValueError(
             f"cannot open {path}: it is damaged, is not a checkpoint, or holds Python objects "
             "that could run code. Save it again with only tensors and plain values"

@@ -17,7 +17,8 @@ MEMBERS = [f"run/stages/member{number}/final.pth" for number in range(2)]
 
 @pytest.fixture
 def members(cli, plain):
-    cli("train", *plain, "--work-dir", "run", "--cfg-options", "merge.members=2")
+    options = "merge.members=2", "train_dataloader.dataset.split=train"
+    cli("train", *plain, "--work-dir", "run", "--cfg-options", *options)
     return [Checkpoint.read(path).state_dict for path in MEMBERS]
 
 
@@ -42,10 +43,8 @@ def test_without_data_the_weights_are_averaged(cli, members):
 
 
 def test_with_data_each_model_is_reported_and_the_best_is_kept(cli, plain, members):
-    with pytest.warns(UserWarning, match="may have trained on the validation"):
-        metrics = ensemble_plugins.merge(
-            MEMBERS, data="data", work_dir="merged", cfg_options=["metric=nll"]
-        )
+    options = {"data": "data", "work_dir": "merged", "cfg_options": ["metric=nll"]}
+    metrics = ensemble_plugins.merge(MEMBERS, **options)
     scores = {name: value["nll"] for name, value in metrics["merge"]["validation"].items()}
     assert scores.keys() == {"member 0", "member 1", "true ensemble", "average"}
     on_validation = "--cfg-options", "test_dataloader.dataset.split=val"
@@ -76,18 +75,30 @@ def test_timms_checkpoints_get_their_names_in_timms_order(cli, members):
     metrics = cli.json("merge", *arguments, "--method", "distil", "--cfg-options", *options)
     assert Checkpoint.read("merged/stages/student/final.pth").classes == names
     assert Checkpoint.read("merged/final.pth").classes == names
-    assert "distilled" in metrics["merge"]["validation"]
+    assert metrics["merge"]["result"] == "distilled"
+    assert "accuracy" not in metrics  # they may have trained on every image
 
 
 def test_what_cannot_be_averaged_is_named_and_can_be_distilled(cli, plain, members):
     sizes = [f"{stage}_dataloader.dataset.size=48" for stage in ("train", "test")]
-    cli("train", *plain, "--work-dir", "vit", "--cfg-options", "model.name=test_vit", *sizes)
-    cli("train", *plain, "--work-dir", "other", "--seed", 1)
+    train = "train", *plain, "--cfg-options", "train_dataloader.dataset.split=train"
+    cli(*train, "model.name=test_vit", *sizes, "--work-dir", "vit")
+    cli(*train, "--work-dir", "other", "--seed", 1)
     merge = "merge", "--work-dir", "merged", MEMBERS[0]
     assert "different architectures" in cli.error(*merge, "vit/final.pth")
     assert "unrelated starts" in cli.error(*merge, "other/final.pth")
     record = cli.json(*merge, "vit/final.pth", "other/final.pth", "--data", "data")["merge"]
     assert [*record["validation"]][-2:] == ["true ensemble", "distilled"]
+    assert record["result"] in ("member 0", "member 2", "distilled")  # which are ResNets
+    renamed = "--data", "data", "--overwrite", "--cfg-options", "model.name=test_vit"
+    assert "put a checkpoint of the one that you want first" in cli.error(
+        *merge, MEMBERS[1], *renamed
+    )
+
+    content = torch.load(MEMBERS[1])
+    content["meta"]["cfg"] = content["meta"]["cfg"].replace("'size': 32", "'size': 40")
+    torch.save(content, "larger.pth")
+    assert "size is 32 and 40" in cli.error(*merge, "larger.pth", "--overwrite")
 
     content = torch.load(MEMBERS[1])
     for classes, cause in (
@@ -102,6 +113,7 @@ def test_what_cannot_be_averaged_is_named_and_can_be_distilled(cli, plain, membe
 def test_merging_loses_no_model_and_runs_no_code(cli, members):
     assert "would lose" in cli.error("merge", *MEMBERS, "--work-dir", "run", "--overwrite")
     assert "from 2 to" in cli.error("merge", MEMBERS[0], "--work-dir", "merged")
+    assert "from 2 to 64" in cli.error("merge", *["missing.pth"] * 65, "--work-dir", "merged")
     content = torch.load(MEMBERS[0])
     content["meta"]["cfg"] = content["meta"]["cfg"].replace("EnsembleAccuracy", "os.mkdir")
     torch.save(content, "changed.pth")
@@ -109,13 +121,15 @@ def test_merging_loses_no_model_and_runs_no_code(cli, members):
     assert "never imported" in cli.error("merge", *arguments)
 
 
-def test_a_val_folder_chooses_and_a_temperature_is_folded_once(cli, plain, write_classes):
-    for part, images in ("train", 8), ("val", 5):
-        write_classes(Path("split", part), classes=3, images=images)
+def test_a_val_folder_chooses_and_a_temperature_is_folded_once(cli, plain):
+    for path in list(Path("data").rglob("*.png")):
+        place = Path("split", "val" if int(path.stem) < 5 else "train", path.parent.name)
+        place.mkdir(parents=True, exist_ok=True)
+        path.rename(place / path.name)
     options = "--cfg-options", "calibrate=0.5", "validate=True"
     cli("train", "plain.py", "--data", "split", "--work-dir", "run", *options)
     twice = "merge", "run/final.pth", "run/final.pth", "--data", "split", "--work-dir", "merged"
     status, out, err = cli._run([*twice, "--method", "distil"])
     assert status == 0, err
-    assert "train: 24 images of 3 classes\nvalidation: 15 images" in err
+    assert "train: 30 images of 3 classes\nvalidation: 15 images" in err
     assert "validation" in json.loads(out)["calibration"]

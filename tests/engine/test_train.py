@@ -176,11 +176,6 @@ def test_a_run_is_not_reused_once_a_label_is_corrected(cli, tmp_path, write_clas
     labels.write_text(labels.read_text().replace(",class0", ",class1", 1))
     assert "annotations_digest" in cli.error(*TRAIN, "--data", labels, "--resume")
 
-    settings = json.loads(Path("run/settings.json").read_text())
-    del settings["annotations_digest"], settings["images_digest"]
-    Path("run/settings.json").write_text(json.dumps(settings))
-    cli(*TRAIN, "--data", labels, "--resume")
-
 
 @pytest.mark.parametrize("test_root", ["mine", "other"])
 def test_data_sets_keep_their_own_roots_over_an_inherited_one(cli, test_root):

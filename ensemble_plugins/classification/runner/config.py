@@ -1,47 +1,31 @@
 """Filling in a classifier's config from its data, its network or its checkpoint."""
 
-from itertools import product
-from pathlib import Path
-
 from mmengine import Config
 
 from ensemble_plugins.classification.host.registry import PREFIX
 from ensemble_plugins.classification.runner.checkpoints import load_trained
 from ensemble_plugins.classification.runner.model import follow_pretrained_config
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.data.splits import ALL_BUT_VAL
 from ensemble_plugins.engine.runner.networks import classifier_names, fixed_size, without_sources
-from ensemble_plugins.engine.timm_job import fit_batch_size
-from ensemble_plugins.io.labels.splits import read_parts
+from ensemble_plugins.engine.timm_job import fit_batch_size, parts_of
 
 _CLASSIFIER = "network.fc"  # among `custom_keys`, the last layer, whatever the network calls it
 
 
-def _read_alike(config: Config) -> None:
-    """Have both loaders cut the images the same way, or the test would hold training images."""
-    datasets = config.train_dataloader.dataset, config.test_dataloader.dataset
-    if datasets[0].get("data_root") != datasets[1].get("data_root"):
-        return
-    for key in ("test_share", "class_folders"):
-        stated = {each[key] for each in datasets if key in each}
-        if len(stated) > 1:
-            raise ValueError(f"the training and test data sets differ in {key}: set it once")
-        for each, value in product(datasets, stated):
-            each[key] = value
-
-
 def _configure_training(config: Config) -> list[str]:
-    _read_alike(config)
     loader = config.train_dataloader
-    if loader.dataset.get("test_share") == 0 and config.test_dataloader.dataset.split == "test":
-        root, folders = Path(loader.dataset.data_root), loader.dataset.get("class_folders", "top")
-        if list(read_parts(root, folders)) == ["train"]:  # nothing is left to test on
-            if loader.dataset.split != "trainval":
-                raise ValueError("test_share=0 leaves no test images: use --all-data, or raise it")
-            config.all_data = True
+    cuts_nothing = loader.dataset.get("test_share") == 0
+    cuts_nothing = cuts_nothing and config.test_dataloader.dataset.split == "test"
+    if cuts_nothing and list(parts_of(loader.dataset)) == ["train"]:  # nothing is left to test on
+        if loader.dataset.split not in ("trainval", "all", ALL_BUT_VAL):
+            raise ValueError("test_share=0 leaves no test images: use --all-data, or raise it")
+        config.all_data = True
     if config.get("all_data"):
         if "split" not in loader.dataset:
             raise ValueError("--all-data needs a data set with a `split`, such as ClassFolders")
-        loader.dataset.split = "all"
+        if loader.dataset.split != ALL_BUT_VAL:  # which the calibration has asked for
+            loader.dataset.split = "all"
     return fit_batch_size(loader)
 
 

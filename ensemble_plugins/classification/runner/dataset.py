@@ -1,6 +1,6 @@
 """The labelled images on which mmengine's Runner trains a classifier."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,15 +10,20 @@ from mmengine.registry import DATASETS
 from ensemble_plugins.core.checks import check_choice
 from ensemble_plugins.engine.data.images import LabelledImages
 from ensemble_plugins.engine.data.splits import TooFewImagesError
-from ensemble_plugins.io.labels.samples import class_names, hold_out
-from ensemble_plugins.io.labels.splits import complete_splits, read_parts
+from ensemble_plugins.io.labels import cutting
+from ensemble_plugins.io.labels.samples import Sample, class_names
+from ensemble_plugins.io.labels.splits import read_parts
+from ensemble_plugins.io.labels.tables import Columns
 
 TEST_SHARE, VALIDATION_SHARE = 1 / 3, 0.1
 
 
 @DATASETS.register_module()
 class ClassFolders(LabelledImages):
-    """A folder per class, or a list of paths and labels. docs/formats.md gives the layouts."""
+    """A folder per class, or a table of paths and labels. docs/formats.md explains the keywords.
+
+    ``unlabelled`` has the images of the table's rows with no label.
+    """
 
     def __init__(
         self,
@@ -26,26 +31,43 @@ class ClassFolders(LabelledImages):
         split: str,
         classes: Sequence[str] | None = None,
         test_share: float = TEST_SHARE,
-        class_folders: str = "top",
+        class_folders: str | None = None,
+        columns: str | Columns | None = None,
+        images: str | None = None,
+        stable_splits: bool = True,
+        leave_out: Collection[str] = (),
         **image_options: Any,
     ) -> None:
         skipped: list[str] = []
+        unlabelled: list[Sample] = []
+        check_choice("split", split, cutting.SPLITS)
         if not isinstance(test_share, int | float) or not 0 <= test_share < 1:
             raise ValueError(f"test_share must be at least 0 and below 1, got {test_share!r}")
-        cuts = (partial(hold_out, share=share) for share in (test_share, VALIDATION_SHARE))
-        splits = complete_splits(read_parts(Path(data_root), class_folders, skipped), *cuts)
-        check_choice("split", split, splits)
-        classes = classes or class_names(splits["all" if split == "all" else "trainval"])
+        table: dict[str, Any] = {"columns": columns, "images": images, "unlabelled": unlabelled}
+        parts = read_parts(Path(data_root), class_folders, skipped, **table)
+        known = [s for part in parts.values() for s in part] if "all" in split else parts["train"]
+        classes = classes or class_names(known)
         if len(classes) < 2:
             raise ValueError(
                 f"{data_root} has too few images: it needs two classes, and has only "
                 f"{classes[0]!r}. If a file lists the labels, give that file as --data"
             )
-        if split == "test" and not splits[split] and not test_share:
+        cuts = (
+            partial(cutting.cut_images, part=part, share=share)
+            if stable_splits
+            else partial(cutting.hold_out, share=share)
+            for part, share in (("test", test_share), ("val", VALIDATION_SHARE))
+        )
+        samples = cutting.without(cutting.choose_split(parts, split, *cuts), leave_out)
+        if split == "test" and not samples and not test_share:
             raise ValueError(f"test_share=0 leaves {data_root} no test images: raise it")
-        if not splits[split]:
+        if not samples:
+            grouped = any(sample.group for sample in parts["train"])
             raise TooFewImagesError(
-                f"{data_root} has too few images: it needs two classes, and two images in one"
+                f"{data_root} has too few images for a {split} split: "
+                "a class needs several that are not copies of each other"
+                + " and are in different groups (--columns group= turns that column off)"
+                * grouped
             )
-        super().__init__(splits[split], classes, **image_options)
-        self.skipped = skipped
+        super().__init__(samples, classes, **image_options)
+        self.skipped, self.unlabelled = skipped, cutting.unlabelled_for(samples, parts, unlabelled)

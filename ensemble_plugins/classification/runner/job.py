@@ -22,6 +22,7 @@ from ensemble_plugins.classification.runner.checkpoints import (
     load_model,
     load_trained,
 )
+from ensemble_plugins.classification.runner.class_order import with_checked_classes
 from ensemble_plugins.classification.runner.config import configure
 from ensemble_plugins.classification.runner.foreign_checkpoints import import_checkpoint
 from ensemble_plugins.classification.runner.pictures import pictures
@@ -30,9 +31,8 @@ from ensemble_plugins.engine.data.images import write_digits
 from ensemble_plugins.engine.deploy.export import largest_difference, write_program
 from ensemble_plugins.engine.deploy.predictions import Predictor
 from ensemble_plugins.engine.job import Loader
-from ensemble_plugins.engine.timm_job import TimmJob
+from ensemble_plugins.engine.timm_job import TimmJob, parts_of
 from ensemble_plugins.io.labels.samples import class_names
-from ensemble_plugins.io.labels.splits import read_parts
 
 _DEMO_TRAINING_IMAGES = 300
 _MODES = {1: "L", 3: "RGB"}
@@ -59,10 +59,11 @@ class ClassificationJob(TimmJob):
         return loader
 
     def import_checkpoint(
-        self, checkpoint: Checkpoint, config: Config | None, data: Path | None, class_folders: str
+        self, checkpoint: Checkpoint, config: Config | None, data: dict[str, Any] | None
     ) -> Checkpoint:
-        names = class_names(read_parts(data, class_folders)["train"]) if data else []
-        return import_checkpoint(checkpoint, config, names)
+        samples = parts_of(data)["train"] if data else []
+        imported = import_checkpoint(checkpoint, config, class_names(samples))
+        return with_checked_classes(imported, checkpoint, samples)
 
     def combine(self, outputs: Sequence[list[Any]]) -> list[Any]:
         combined = []

@@ -76,6 +76,7 @@ class FaceWindows(Dataset):
         rolls: the angles in degrees by which faces are turned, clockwise.
         random_negatives: how many background windows to start with.
         erasing: the chance that a step fills a tenth to a half of a window's face box with noise.
+        leave_out: the paths of images that ``source`` is to skip.
     """
 
     negatives: Tensor
@@ -98,6 +99,7 @@ class FaceWindows(Dataset):
         rolls: Sequence[float] = (0,),
         random_negatives: int = 10_000,
         erasing: float = 0.0,
+        leave_out: Sequence[str] = (),
     ) -> None:
         counts = {"steps": steps, "faces": faces, "negatives": negatives, "copies": copies}
         for name, count in {**counts, "random_negatives": random_negatives}.items():
@@ -110,8 +112,7 @@ class FaceWindows(Dataset):
             raise ValueError(f"share must be above 0 and at most 1, got {share!r}")
         if not isinstance(erasing, int | float) or not 0 <= erasing <= 1:
             raise ValueError(f"erasing must be from 0 to 1, got {erasing!r}")
-        where = {"data_root": source_root or data_root, "split": split}
-        self.source = DATASETS.build({**source, **{k: v for k, v in where.items() if v}})
+        self.source = self.images_only(source, data_root, split, source_root, leave_out)
         self.metainfo = self.source.metainfo
         self.backgrounds = expand_images([Path(backgrounds)]) if backgrounds else []
         self.steps, self.batch = steps, (faces, negatives, crops)
@@ -120,6 +121,19 @@ class FaceWindows(Dataset):
         self.random = np.random.default_rng(torch.initial_seed())
         self._cut(self._choose_faces(share, min_face), random_negatives)
         self.erasing, self.noise = erasing, noise_windows() if erasing else None
+
+    @staticmethod
+    def images_only(
+        source: dict[str, Any],
+        data_root: str | None = None,
+        split: str | None = None,
+        source_root: str | None = None,
+        leave_out: Sequence[str] = (),
+        **_: Any,
+    ) -> Any:
+        """Return the data set from which the windows are cut."""
+        where = {"data_root": source_root or data_root, "split": split, "leave_out": leave_out}
+        return DATASETS.build({**source, **{k: v for k, v in where.items() if v}})
 
     @property
     def background_count(self) -> int:

@@ -1,7 +1,7 @@
 """The base of our detection data sets: mmdet's, with images read as a person sees them."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -85,11 +85,12 @@ class SplitDataset(BaseDetDataset):
         split: str,
         pipeline: list[Any] | None = None,
         levels: Levels = None,
+        leave_out: Collection[str] = (),
         **kwargs: Any,
     ) -> None:
         check_choice("split", split, SPLITS)
         check_levels(levels)
-        self.split, self.levels = split, levels
+        self.split, self.levels, self.leave_out = split, levels, set(leave_out)
         self.sources: list[Path] = []
         self.skipped: list[str] = []
         training = split not in ("val", "test") and not kwargs.get("test_mode")
@@ -98,7 +99,9 @@ class SplitDataset(BaseDetDataset):
 
     def filter_data(self) -> list[dict[str, Any]]:
         """Check the records, which mmengine has just loaded."""
-        records = self.data_list
+        records = self.data_list = [
+            r for r in self.data_list if r["img_path"] not in self.leave_out
+        ]
         check_placed(records)
         if self.pipeline.transforms:  # not only looked at
             require_boxes(records, self.sources or [self.data_root], self.split)

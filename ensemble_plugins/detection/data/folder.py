@@ -17,17 +17,22 @@ class CocoFolderDataset(SplitDataset):
 
     Args:
         format: ``"coco"``, ``"voc"`` or ``"yolo"``, for a folder that holds more than one.
+        stable_splits: whether the splits that the folder lacks are cut by each image's content,
+            or else by the images' order.
     """
 
-    def __init__(self, *args: Any, format: str | None = None, **kwargs: Any) -> None:
-        self.format = format
+    def __init__(
+        self, *args: Any, format: str | None = None, stable_splits: bool = True, **kwargs: Any
+    ) -> None:
+        self.format, self.stable_splits = format, stable_splits
         super().__init__(*args, **kwargs)
 
     def load_data_list(self) -> list[dict[str, Any]]:
         folder = read_box_folder(Path(self.data_root), self.format)
         self._metainfo["classes"] = tuple(folder.classes)
+        self._metainfo["stable_splits"] = self.stable_splits  # which any trainer's checkpoint keeps
         labels = {name: label for label, name in enumerate(folder.classes)}
-        images, records, flat = split_of(folder.parts, self.split), [], []
+        images, records, flat = split_of(folder.parts, self.split, self.stable_splits), [], []
         for number, image in enumerate(images):
             if unknown := [each.name for each in image.objects if each.name not in labels]:
                 raise ValueError(

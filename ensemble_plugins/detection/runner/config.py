@@ -43,7 +43,7 @@ def _is_inherited(preprocessor: dict[str, Any]) -> bool:
     return np.allclose(mean, _IMAGENET_MEAN, atol=1) and usual_std
 
 
-def _stored_normalisation(checkpoint: Checkpoint) -> dict[str, Any]:
+def stored_normalisation(checkpoint: Checkpoint) -> dict[str, Any]:
     stored = checkpoint.config.get("model", {}).get("data_preprocessor")
     return {key: stored.get(key, unset) for key, unset in _NORMALISATION.items()} if stored else {}
 
@@ -53,11 +53,11 @@ def fill_normalisation(config: Config, trained: Checkpoint | None) -> None:
     preprocessor, backbone = config.model.get("data_preprocessor"), config.model.get("backbone")
     if not preprocessor:
         return
-    wanted = _stored_normalisation(trained) if trained else {}
+    wanted = stored_normalisation(trained) if trained else {}
     is_timm = backbone and str(backbone.get("type")).endswith("TimmBackbone")
     if is_timm and not wanted and _is_inherited(preprocessor):
         if (start := Path(config.get("load_from") or "")).is_file():
-            wanted = _stored_normalisation(Checkpoint.read(start))
+            wanted = stored_normalisation(Checkpoint.read(start))
         wanted = wanted or MODELS.build(backbone).normalisation
     for key, value in wanted.items():
         if preprocessor.get(key, _NORMALISATION[key]) != value:

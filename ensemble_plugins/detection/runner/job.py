@@ -1,5 +1,6 @@
 """Detection, as the engine sees it."""
 
+import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,21 @@ from ensemble_plugins.detection.data.demo import write_demo_data
 from ensemble_plugins.detection.export import stock
 from ensemble_plugins.detection.export.folder import WEIGHTS, write_export
 from ensemble_plugins.detection.host import mmcv_ops
-from ensemble_plugins.detection.runner.config import fill_normalisation, fill_sizes, use_all_data
+from ensemble_plugins.detection.runner.config import (
+    fill_normalisation,
+    fill_sizes,
+    stored_normalisation,
+    use_all_data,
+)
 from ensemble_plugins.detection.runner.fusion import combine
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.config.editing import nested_dicts
 from ensemble_plugins.engine.deploy.export import largest_difference
 from ensemble_plugins.engine.deploy.pictures import new_plot
 from ensemble_plugins.engine.job import Job
+from ensemble_plugins.io.boxes.folders import read_box_folder
+
+_RESIZING = {"scale", "scale_factor", "scales", "crop_size"}
 
 
 class DetectionJob(Job):
@@ -58,6 +68,18 @@ class DetectionJob(Job):
         stored = trained.config.get("model", {}).get("bbox_head", {}) if trained else {}
         if "grid" in head and "grid" in stored:
             head["grid"] = stored["grid"]
+
+    def given_parts(self, config: Config) -> set[str]:
+        dataset = config.test_dataloader.dataset
+        if str(dataset.get("type")).endswith("CocoFolderDataset"):
+            return set(read_box_folder(Path(dataset.data_root), dataset.get("format")).parts)
+        return {"train", "test"} if "split" in dataset else {"train", "val", "test"}
+
+    def preprocessing(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        steps = nested_dicts(checkpoint.config.get("test_dataloader"))
+        resizing = [step for step in steps if "pipeline" not in step and step.keys() & _RESIZING]
+        as_lists = json.loads(json.dumps(stored_normalisation(checkpoint) | {"resizing": resizing}))
+        return as_lists | {"levels": checkpoint.levels}
 
     def deployed(self, checkpoint: Checkpoint) -> tuple[nn.Module, Tensor]:
         """The network takes normalised images and returns the head's maps, before NMS."""

@@ -13,7 +13,10 @@ from mmengine.dist import barrier, is_main_process
 
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.config.editing import overridden
+from ensemble_plugins.engine.data.leaks import unseen
+from ensemble_plugins.engine.data.selection import read_alike
 from ensemble_plugins.engine.data.splits import Part
+from ensemble_plugins.engine.data.trained_on import recorded
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.scoring import Scorer
 from ensemble_plugins.engine.train import train
@@ -80,8 +83,10 @@ class Runs:
         if stored.get("stamps") == stamps:
             return stored["metrics"]
         job, config = self.run.job, overridden(config, {})
-        job.configure(config, Checkpoint.read(self.run.work_dir / note / files.FINAL))
-        scorer = Scorer(self.run, Part(config.test_dataloader, config.test_evaluator))
+        read_alike(config)
+        job.configure(config, last := Checkpoint.read(self.run.work_dir / note / files.FINAL))
+        part = Part(config.test_dataloader, config.test_evaluator)
+        scorer = Scorer(self.run, unseen(config, part, recorded(last), note))
         outputs = [
             scorer.predict(model, folder)
             for folder, path in zip(folders, paths, strict=True)

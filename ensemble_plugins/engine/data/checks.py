@@ -1,49 +1,71 @@
 """Looking at every image that a run will read, before it trains."""
 
 import hashlib
+import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from mmengine import Config, DefaultScope
+import numpy as np
+from mmengine import Config
 from mmengine.registry import DATASETS
 
 from ensemble_plugins.engine.config.editing import nested_dicts
+from ensemble_plugins.engine.data.contents import build_listing, image_paths, listings
+from ensemble_plugins.engine.data.selection import in_scope
 from ensemble_plugins.io.digests import file_digest
 from ensemble_plugins.io.inspection import inspect_images
 from ensemble_plugins.io.progress import say
 
 
-def _paths(dataset: Any) -> list[Path]:
-    if hasattr(dataset, "image_paths"):
-        return dataset.image_paths()
-    if hasattr(dataset, "get_data_info"):  # mmdet's own, whose files may be on another back end
-        names = (dataset.get_data_info(index).get("img_path") for index in range(len(dataset)))
-        return [Path(name) for name in names if name and "://" not in name]
-    return []
+class Digests(NamedTuple):
+    images: str = ""
+    records: str = ""
+    """Of each image with its label or boxes, as they were read. Empty if a data set hides them."""
 
 
-def _check_loaders(loaders: dict[str, Any]) -> tuple[str, list[str]]:
-    digest, lines = hashlib.sha256(), []
+def _content(paths: list[Path]) -> bytes:
+    return b"".join(facts.digest for facts in inspect_images(paths))
+
+
+def _records(dataset: Any) -> bytes:
+    """Return a digest of all that a data set has read, but for where its files lie."""
+    digest = hashlib.sha256(repr(getattr(dataset, "metainfo", {}).get("classes")).encode())
+    digest.update(_content([*image_paths(dataset), *getattr(dataset, "unlabelled", ())]))
+    if hasattr(dataset, "samples"):
+        digest.update(repr([(s.label, s.query, s.gallery) for s in dataset.samples]).encode())
+    for index in range(len(dataset)) if hasattr(dataset, "get_data_info") else ():
+        record = {k: v for k, v in dataset.get_data_info(index).items() if k != "img_path"}
+        plain = json.dumps(record, default=lambda value: repr(np.asarray(value).tolist()))
+        digest.update(plain.encode())
+    return digest.digest()
+
+
+def _check_loaders(loaders: dict[str, Any]) -> tuple[Digests, list[str]]:
+    images, records, lines = hashlib.sha256(), [], []
     skipped: dict[str, None] = {}
     for name, loader in loaders.items():
         dataset = DATASETS.build(loader["dataset"])
-        paths = _paths(dataset)
-        digest.update(b"".join(facts.digest for facts in inspect_images(paths)))
+        images.update(_content(paths := image_paths(dataset)))
         for node in nested_dicts(loader["dataset"]):
             listing = Path(node.get("data_root") or "", node.get("ann_file") or "")
-            digest.update(bytes.fromhex(file_digest(listing) if listing.is_file() else ""))
+            images.update(bytes.fromhex(file_digest(listing) if listing.is_file() else ""))
         labels = getattr(dataset, "labels", None)
         classes = set(labels or getattr(dataset, "metainfo", {}).get("classes", ()))
-        digest.update(repr((name, labels)).encode())
+        images.update(repr((name, labels)).encode())
+        inner = [dataset] if paths else [*map(build_listing, listings(loader["dataset"]))]
+        records += [_records(each) if image_paths(each) else b"" for each in inner] or [b""]
+        if backgrounds := getattr(dataset, "backgrounds", None):
+            records.append(_content(backgrounds))
         lines.append(f"{name}: {len(paths) or len(dataset):,} images of {len(classes):,} classes")
         skipped |= dict.fromkeys(getattr(dataset, "skipped", ()))
-    return digest.hexdigest(), [*lines, *skipped]
+    read = hashlib.sha256(b"".join(records)).hexdigest() if all(records) else ""
+    return Digests(images.hexdigest(), read), [*lines, *skipped]
 
 
-def check_data(config: Config, loaders: dict[str, Any]) -> str:
-    """Print what each named loader reads, refuse a damaged image, and return a digest of it all."""
+def check_data(config: Config, loaders: dict[str, Any]) -> Digests:
+    """Print what each named loader reads, refuse a damaged image, and return digests of it all."""
     # On every rank: they share the work, and none waits for another until its connection times out.
-    with DefaultScope.overwrite_default_scope(config.get("default_scope", "mmengine")):
-        digest, lines = _check_loaders(loaders)
+    with in_scope(config):
+        digests, lines = _check_loaders(loaders)
     say("\n".join(lines))
-    return digest
+    return digests

@@ -5,13 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mmengine import Config, DefaultScope
+import numpy as np
+from mmengine import Config
 from mmengine.registry import DATASETS
 
 from ensemble_plugins.engine.config.editing import nested_dicts, overridden
 from ensemble_plugins.engine.config.merge_plan import MergePlan
+from ensemble_plugins.engine.data.selection import in_scope, takes, with_images_of
 from ensemble_plugins.engine.job import Job, Loader
 from ensemble_plugins.engine.runner.hooks.validation import validation_settings
+
+ALL_BUT_VAL = "all_but_val"
 
 
 class TooFewImagesError(ValueError):
@@ -32,6 +36,8 @@ class Splits:
     """Only where something is fitted or chosen on it."""
     test: Part | None
     """None where every image trains."""
+    trained_on: np.ndarray | None = None
+    """The signatures of all the images that the run's model will have learnt from."""
 
     @property
     def loaders(self) -> dict[str, Loader]:
@@ -50,8 +56,14 @@ def _hold_out(config: Config) -> tuple[Loader, Part]:
     if not own and "split" not in train.dataset:
         raise ValueError("the config has no validation data: add val_dataloader and val_evaluator")
     loader = own or _with_split(config.test_dataloader, "val")
-    is_cut = "split" in train.dataset and loader["dataset"].get("split") == "val"
-    return _with_split(train, "train") if is_cut else train, Part(loader, evaluator)
+    if not own and loader["dataset"].get("type") == train.dataset.get("type"):
+        # The test may have a folder of its own, from which nothing is to be fitted.
+        loader["dataset"] = with_images_of(loader["dataset"], {**train.dataset, "split": "val"})
+    if "split" in train.dataset and loader["dataset"].get("split") == "val":
+        with in_scope(config):
+            is_all = train.dataset.split.startswith("all") and takes(train.dataset, "class_folders")
+        train = _with_split(train, ALL_BUT_VAL if is_all else "train")
+    return train, Part(loader, evaluator)
 
 
 def refuse_to_choose_on_test(config: Config, what: str, way_out: str = "") -> None:
@@ -81,11 +93,9 @@ def tested_on_validation(config: Config) -> Config:
 
 def why_no_validation(config: Config) -> str | None:
     """Say why no images can be held out, if that is so."""
-    if config.get("all_data"):
-        return "all the images train"
     train, validation = _hold_out(config)
     try:
-        with DefaultScope.overwrite_default_scope(config.get("default_scope", "mmengine")):
+        with in_scope(config):
             for loader in train, validation.loader:
                 DATASETS.build(loader["dataset"])
     except TooFewImagesError as error:
@@ -126,10 +136,16 @@ def training_splits(config: Config) -> Splits:
     return Splits(config.train_dataloader, None, test)
 
 
-def merging_splits(job: Job, config: Config) -> Splits:
-    """The ``merge`` command reads no test images: it reports its validation score."""
+def merging_splits(job: Job, config: Config) -> tuple[Splits, Splits]:
+    """Return the splits of a ``merge`` that chooses on validation images, and of one that cannot.
+
+    The first reads no test images. The second trains on the validation images, and is tested.
+    """
+    if config.train_dataloader.dataset.get("split") in ("train", "all", ALL_BUT_VAL):
+        config = overridden(config, {"train_dataloader": {"dataset": {"split": "trainval"}}})
     train, validation = _hold_out(config)
     if job.given_parts(config) == {"train", "val"}:  # timm's layout, whose val a run would test on
         train = _with_split(train, "trainval")
         validation = validation._replace(loader=_with_split(validation.loader, "test"))
-    return Splits(train, validation, validation)
+    test = Part(config.test_dataloader, config.test_evaluator)
+    return Splits(train, validation, validation), Splits(config.train_dataloader, None, test)

@@ -11,6 +11,7 @@ from mmengine.runner import Runner
 from ensemble_plugins.engine.checkpoints.checkpoint import config_text
 from ensemble_plugins.engine.config.editing import overridden
 from ensemble_plugins.engine.config.errors import config_errors
+from ensemble_plugins.engine.data.trained_on import TrainedOnHook
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.runner.devices import place_runner
 from ensemble_plugins.engine.runner.hooks.divergence import DivergenceHook
@@ -72,6 +73,8 @@ def build_trainer(run: Run, config: Config, folder: Path, title: str) -> Runner:
         config.train_cfg.val_interval = validate["every"]
     runner = build_runner(config, folder, run.device, title)
     runner.register_hook(ResumableHook(config.get("checkpoint_seconds", 60)))
+    if run.splits and run.splits.trained_on is not None:
+        runner.register_hook(TrainedOnHook(run.splits.trained_on))
     if validate:
         runner.register_hook(ValidationHook(validate["metric"], validate["keep_best"]))
     if hook := time_average_hook(run.job, config):

@@ -64,12 +64,13 @@ def why_no_average(run: Run, members: Sequence[Checkpoint]) -> str | None:
         averaging.check_starts(new, names, least_layers=1)
     except ValueError as error:
         return str(error)
-    first, *others = (
-        member.normalisation or getattr(run.job.load_model(member), "preprocessing", None)
-        for member in members
-    )
-    if odd := [name for name, own in zip(names[1:], others, strict=True) if own != first]:
-        return f"{names[0]} and {odd[0]} normalise their images differently: distil them"
+    first, *others = map(run.job.preprocessing, members)
+    for name, own in zip(names[1:], others, strict=True):
+        if odd := sorted(key for key in {*first, *own} if first.get(key) != own.get(key)):
+            return (
+                f"{names[0]} and {name} prepare their images differently ({odd[0]} is "
+                f"{first.get(odd[0])} and {own.get(odd[0])}): train them alike, or distil them"
+            )
     return None
 
 
@@ -99,11 +100,11 @@ def average(run: Run, trained: Checkpoint) -> Checkpoint:
         candidates.record("true ensemble", candidates.scorer.combine(outputs))
     if fault:  # the student has the first member's architecture, and starts from the best such
         say(f"The student starts from one member, since {fault}")
-        alike = {
-            k: m
-            for k, m in candidates.models.items()
-            if m.config["model"] == members[0].config["model"]
+        kinds = {
+            name: (model.config["model"], run.job.preprocessing(model))
+            for name, model in candidates.models.items()
         }
+        alike = {k: m for k, m in candidates.models.items() if kinds[k] == kinds["member 0"]}
         candidates.models = dict(reversed(alike.items()))
         return candidates.best(members, seconds)
 

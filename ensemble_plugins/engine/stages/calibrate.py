@@ -1,8 +1,25 @@
 """The config key ``calibrate``: a temperature, fitted on validation and folded into the model."""
 
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.config.editing import overridden, shortened
+from ensemble_plugins.engine.data.splits import ALL_BUT_VAL
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.scoring import validation_scorer
+from ensemble_plugins.engine.stages.fit import train_model
+
+_LAST_LENGTH, _LAST_RATE = 0.1, 0.1
+
+
+def _finished_on_all_data(run: Run, trained: Checkpoint) -> Checkpoint:
+    """Add a few epochs with the validation images too. A low rate keeps the temperature true."""
+    config = run.job.without_branches(run.config) if run.plan else run.config
+    config = overridden(config, {"train_dataloader": {"dataset": {"split": "all"}}})
+    config.optim_wrapper.optimizer.lr = _LAST_RATE * config.optim_wrapper.optimizer.lr
+    last = train_model(run, "all_data", shortened(config, _LAST_LENGTH), trained)
+    meta = trained.meta | {
+        "train_seconds": trained.meta["train_seconds"] + last.meta["train_seconds"]
+    }
+    return Checkpoint(trained.path, {"meta": meta, "state_dict": last.state_dict}, trained.members)
 
 
 def calibrate(run: Run, trained: Checkpoint) -> Checkpoint:
@@ -12,6 +29,9 @@ def calibrate(run: Run, trained: Checkpoint) -> Checkpoint:
     if given is not True:
         return run.job.calibrate(trained, float(given))
     scorer = validation_scorer(run)
-    result = run.job.calibrate(trained, scorer.gather(scorer.predict(trained, "to calibrate")))
+    outputs = scorer.gather(scorer.predict(trained, "to calibrate"))
+    if run.config.get("all_data") and run.config.train_dataloader.dataset.split == ALL_BUT_VAL:
+        return run.job.calibrate(_finished_on_all_data(run, trained), outputs)
+    result = run.job.calibrate(trained, outputs)
     result.meta["calibration"]["validation"] = scorer.score(scorer.predict(result, "calibrated"))
     return result

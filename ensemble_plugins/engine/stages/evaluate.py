@@ -12,7 +12,9 @@ from ensemble_plugins.engine.config.editing import overridden
 from ensemble_plugins.engine.config.errors import config_errors
 from ensemble_plugins.engine.config.stored import described
 from ensemble_plugins.engine.data.checks import check_data
+from ensemble_plugins.engine.data.leaks import unseen
 from ensemble_plugins.engine.data.splits import Part, Splits
+from ensemble_plugins.engine.data.trained_on import as_meta, trained_on
 from ensemble_plugins.engine.job import Job
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.runner.building import build_runner
@@ -23,6 +25,8 @@ from ensemble_plugins.io.atomic import write_json
 def save(run: Run, model: Checkpoint) -> Checkpoint:
     if run.plan and run.splits:  # its config is the run's, and not that of one stage
         model = described(model, run.job.without_branches(run.config), model.state_dict)
+    if run.splits and run.splits.trained_on is not None:
+        model = model.with_meta(**as_meta(run.splits.trained_on))
     model = model.with_meta(format_version=FORMAT_VERSION, ensemble_plugins_version=__version__)
     return files.save(model, run.work_dir / files.FINAL)
 
@@ -81,6 +85,8 @@ def evaluate_checkpoint(run: Run, trained: Checkpoint) -> dict[str, Any]:
         files.refuse_foreign_files(run.work_dir)
         with config_errors():
             run.job.configure(config, trained)
-            check_data(config, {"test": config.test_dataloader})
-        splits = Splits({}, None, Part(config.test_dataloader, config.test_evaluator))
+            part = Part(config.test_dataloader, config.test_evaluator)
+            part = unseen(config, part, trained_on(trained, config), str(trained.path))
+            check_data(config, {"test": part.loader})
+        splits = Splits({}, None, part)
         return evaluate(replace(run, splits=splits), trained).meta["metrics"]

@@ -14,14 +14,14 @@ from mmengine.dist import get_world_size
 from ensemble_plugins import __version__
 from ensemble_plugins.engine.checkpoints.load_from import start_file
 from ensemble_plugins.engine.config.editing import data_roots
+from ensemble_plugins.engine.data.checks import Digests
 from ensemble_plugins.engine.runner.precision import optim_wrapper_type
 from ensemble_plugins.engine.workdir.files import SETTINGS
 from ensemble_plugins.io.digests import file_digest
 from ensemble_plugins.io.images import is_hidden, list_images
 
-_IMAGES = "images_digest"
+FORMAT_VERSION = 2
 _ENVIRONMENT = {"device", "precision", "ranks", "version"}
-_ANNOTATIONS = "annotations_digest"
 _ANNOTATION_SUFFIXES = {".csv", ".json", ".mat", ".sqlite", ".txt", ".xml"}
 _ANNOTATION_SUFFIXES |= {".labels", ".names", ".yaml", ".yml"}
 # These mark a run, a comparison, an export or an index that was put among the data.
@@ -39,12 +39,18 @@ def _annotation_files(root: Path) -> Iterator[Path]:
         yield from (path for path in paths if path.suffix.lower() in _ANNOTATION_SUFFIXES)
 
 
-def _annotations_digest(config: Config) -> str:
+def file_digests(config: Config) -> dict[str, str]:
+    """Digest every file that might be read, for a data set that does not say what it reads."""
     digest = hashlib.sha256()
     roots = [Path(root) for root in data_roots(config) if root]
     for path in sorted(path for root in roots for path in _annotation_files(root)):
         digest.update(bytes.fromhex(file_digest(path)))
-    return digest.hexdigest()
+    digests, data = {"annotations_digest": digest.hexdigest()}, Path(config.get("data_root") or "")
+    if config.get("data_root") and data.exists():
+        files = [data] if data.is_file() else list_images(data)
+        listing = repr([(str(path), path.stat().st_size) for path in files])
+        digests["data_digest"] = hashlib.sha256(listing.encode()).hexdigest()
+    return digests
 
 
 def _environment(config: Config, device: str) -> dict[str, Any]:
@@ -56,28 +62,17 @@ def _environment(config: Config, device: str) -> dict[str, Any]:
     }
 
 
-def settings_of(config: Config, device: str, images_digest: str) -> dict[str, Any]:
+def settings_of(config: Config, device: str, read: Digests) -> dict[str, Any]:
     """Return all that decides a run's result: its config, what it reads, and what it runs on."""
     settings = config.to_dict()
     for key in ("baseline", "rivals", "ceiling", "tune", "work_dir", "checkpoint_seconds"):
         settings.pop(key, None)
-    data = Path(config.get("data_root") or "")
-    if config.get("data_root") and data.exists():
-        files = [data] if data.is_file() else list_images(data)
-        listing = repr([(str(path), path.stat().st_size) for path in files])
-        settings["data_digest"] = hashlib.sha256(listing.encode()).hexdigest()
-    settings[_ANNOTATIONS] = _annotations_digest(config)
+    settings["images_digest"] = read.images
+    settings |= {"annotations_digest": read.records} if read.records else file_digests(config)
     start = start_file(config.load_from) if config.get("load_from") else Path()
     settings["load_from_digest"] = file_digest(start) if start.is_file() else None
-    settings |= {_IMAGES: images_digest, **_environment(config, device)}
+    settings |= {"format_version": FORMAT_VERSION, **_environment(config, device)}
     return json.loads(json.dumps(settings, default=repr))
-
-
-def _agrees(stored: Any, value: Any) -> bool:
-    """Whether ``value`` has all that was stored, and perhaps more keys."""
-    if isinstance(stored, dict) and isinstance(value, dict):
-        return all(_agrees(item, value.get(key)) for key, item in stored.items())
-    return stored == value
 
 
 def differences(stored: dict[str, Any], settings: dict[str, Any], *, finished: bool) -> list[str]:
@@ -85,8 +80,5 @@ def differences(stored: dict[str, Any], settings: dict[str, Any], *, finished: b
 
     A run that was stopped may go on elsewhere, as a requeued job does.
     """
-    if stored and _IMAGES not in stored:  # format 1, which recorded less
-        return sorted(key for key in stored if not _agrees(stored[key], settings.get(key)))
-    stored = {_ANNOTATIONS: settings[_ANNOTATIONS], **stored}
     keys = {*stored, *settings} - (set() if finished else _ENVIRONMENT)
     return sorted(key for key in keys if stored.get(key) != settings.get(key))

@@ -1,5 +1,6 @@
 """A folder of labelled boxes in any of the three formats, and its splits."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -7,9 +8,13 @@ from ensemble_plugins.io.boxes.coco import find_parts, read_coco_folder
 from ensemble_plugins.io.boxes.records import BoxFolder, BoxImage, list_files
 from ensemble_plugins.io.boxes.voc import read_voc
 from ensemble_plugins.io.boxes.yolo import YAML, label_files, read_yolo
+from ensemble_plugins.io.copies import are_copies, signatures_of
+from ensemble_plugins.io.cuts import content_groups, held_out_groups
 from ensemble_plugins.io.images import file_identity, require_folder, such_as
+from ensemble_plugins.io.spelling import one_spelling
 
 FORMATS = ("coco", "voc", "yolo")
+_SHARES = {"test": 0.2, "val": 0.1}
 T = TypeVar("T")
 
 
@@ -48,6 +53,17 @@ def _keep_apart(folder: BoxFolder) -> None:
         taken.update(images)
 
 
+def _spell_alike(folder: BoxFolder, source: Path) -> None:
+    """Give each class one name in all the parts."""
+    images = [image for part in folder.parts.values() for image in part]
+    places = {each.name: image.source for image in images for each in image.objects}
+    names = one_spelling(dict.fromkeys(folder.classes, source) | places)
+    if any(name != spelled for name, spelled in names.items()):
+        folder.classes = list(dict.fromkeys(names[name] for name in folder.classes))
+        for image in images:
+            image.objects[:] = [replace(each, name=names[each.name]) for each in image.objects]
+
+
 def read_box_folder(source: Path, kind: str | None = None) -> BoxFolder:
     """Read a COCO, Pascal VOC or YOLO folder, or the folder of one of YOLO's YAML files."""
     if kind not in (None, *FORMATS):
@@ -56,12 +72,14 @@ def read_box_folder(source: Path, kind: str | None = None) -> BoxFolder:
     root = source.parent if is_yaml else source
     require_folder(root)
     if kind == "coco" or (not kind and not is_yaml and "train" in find_parts(root)):
-        return read_coco_folder(root)
-    files = list_files(root)
-    if is_yaml:
-        files = [file for file in files if file == source or file.suffix.lower() not in YAML]
-    kind = "yolo" if is_yaml else kind or _format_of(root, files)
-    folder = (read_voc if kind == "voc" else read_yolo)(root, files)
+        folder = read_coco_folder(root)
+    else:
+        files = list_files(root)
+        if is_yaml:
+            files = [file for file in files if file == source or file.suffix.lower() not in YAML]
+        kind = "yolo" if is_yaml else kind or _format_of(root, files)
+        folder = (read_voc if kind == "voc" else read_yolo)(root, files)
+    _spell_alike(folder, source)
     _keep_apart(folder)
     if "train" not in folder.parts:
         raise ValueError(f"{source} has no labelled training images: add a part named train")
@@ -75,16 +93,45 @@ def cut_split(images: list[T], split: str) -> list[T]:
     return [image for index, image in enumerate(images) if (index % 10 == 0) == (split == "val")]
 
 
-def split_of(parts: dict[str, list[BoxImage]], split: str) -> list[BoxImage]:
-    """``val`` without ``test`` serves as the test. With neither, every fifth image does."""
+def _cut(images: list[BoxImage], part: str, stable: bool) -> tuple[list[BoxImage], list[BoxImage]]:
+    """Return the images that train, and those that are held out as ``part``."""
+    if stable:
+        groups = content_groups([image.path for image in images])
+        with_boxes = {group for group, image in zip(groups, images, strict=True) if image.objects}
+        held = held_out_groups(part, [with_boxes, set(groups)], _SHARES[part])
+        sides = [group in held for group in groups]
+    else:
+        sides = [number % round(1 / _SHARES[part]) == 0 for number in range(len(images))]
+    pairs = list(zip(images, sides, strict=True))
+    return [image for image, side in pairs if not side], [image for image, side in pairs if side]
+
+
+def _without_copies(images: list[BoxImage], held_out: list[BoxImage]) -> list[BoxImage]:
+    found = are_copies(
+        *(signatures_of([each.path for each in side]) for side in (images, held_out))
+    )
+    return [image for image, is_copy in zip(images, found, strict=True) if not is_copy]
+
+
+def split_of(parts: dict[str, list[BoxImage]], split: str, stable: bool = True) -> list[BoxImage]:
+    """``val`` without ``test`` serves as the test. With neither, a fifth of the images does.
+
+    A ``stable`` split goes by each image's content, and holds no copy of a test image. Otherwise
+    it goes by the images' order.
+    """
     if split == "all":
         every = (image for name in ("train", "val", "test") for image in parts.get(name, ()))
         return list({file_identity(image.path): image for image in every}.values())
     images, held_out = parts["train"], [parts[name] for name in ("test", "val") if name in parts]
-    if split == "test" and held_out:
-        return held_out[0]
-    if len(held_out) == 2:
-        return parts.get(split) or images + parts["val"]
-    if not held_out:
-        images = [image for i, image in enumerate(images) if (i % 5 == 0) == (split == "test")]
-    return cut_split(images, split)
+    images, test = (images, held_out[0]) if held_out else _cut(images, "test", stable)
+    if split == "test":
+        return test
+    if held_out[1:]:
+        if split == "val":
+            return parts["val"]
+        images, test = (
+            (images, test + parts["val"]) if split == "train" else (images + parts["val"], test)
+        )
+    elif split != "trainval":
+        images = _cut(images, "val", stable)[split == "val"]
+    return _without_copies(images, test) if stable else images

@@ -1,102 +1,106 @@
-"""Files that list images with their labels: a CSV with a header, or a list without one."""
+"""Files that list images with their labels: a table with a header, or a list without one."""
 
 import csv
-import io
 import re
-from collections.abc import Iterator
+from collections import defaultdict
 from pathlib import Path
 
-from ensemble_plugins.io.images import EXTENSIONS, require_images
+from ensemble_plugins.io.images import EXTENSIONS
+from ensemble_plugins.io.labels.tables import Columns, Entry, find_header, read_table
 from ensemble_plugins.io.rows import Row, read_text
+from ensemble_plugins.io.split_names import part_named
 
 _ENDING = "(?:" + "|".join(map(re.escape, sorted(EXTENSIONS))) + ")"
 # A path may hold spaces and commas, so it is its extension that says where it ends.
-_LIST_ROW = re.compile(rf'("?)(.+?{_ENDING}) *\1(?: *([,;\t])|\s)\s*(\S.*)', re.IGNORECASE)
-_EXPECTED_FIRST = "the header path,label, or an image's path and then its label"
+_LIST_ROW = re.compile(rf'("?)(.+?{_ENDING}) *\1(?: *([,;\t])|\s)\s*(.*)', re.IGNORECASE)
+_FIRST_LINE = re.compile(r"^(?!\"?sep=).*[^\s,;].*$", re.MULTILINE)
+_EXPECTED_FIRST = (
+    "a header such as path,label (--columns path=HEADER,label=HEADER names others), "
+    "or an image's path and then its label"
+)
 
 
-def _cells(path: Path, text: str, delimiter: str) -> list[tuple[Row, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        return [
-            (Row(path, reader.line_num, delimiter.join(cells)), [cell.strip() for cell in cells])
-            for cells in reader
-            if "".join(cells).strip()
-        ]
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
+def _first_row(path: Path, text: str) -> Row:
+    found = _FIRST_LINE.search(text)
+    return (
+        Row(path, text.count("\n", 0, found.start()) + 1, found[0].strip())
+        if found
+        else Row(path, 1, "")
+    )
 
 
-def _first_line(text: str) -> str:
-    found = re.search(r"^.*[^\s,;].*$", text, re.MULTILINE)
-    return found[0].strip() if found else ""
+def _split_column(path: Path, rows: list[list[str]]) -> int | None:
+    """Return the place, first or last after the path, at which every row names a split."""
+    for place in (-1, 0) if all(len(cells) > 1 for cells in rows) else ():
+        parts = {part_named(cells[place]) for cells in rows}
+        if None not in parts and (len(parts) > 1 or parts == {part_named(path.stem)}):
+            return place
+    return None
 
 
-def _delimiter(line: str) -> str:
-    # Spreadsheets save with the separator of their locale.
-    return max(",;\t", key=line.count)
+def _could_be_columns(rows: list[list[str]]) -> bool:
+    """Whether the words after the paths look like several columns, and not like one name."""
+    if len({len(words) for words in rows}) > 1 or len(rows[0]) == 1:
+        return False
+    after, before = defaultdict(set), defaultdict(set)
+    for first, *rest in rows:
+        after[first].add(last := " ".join(rest))
+        before[last].add(first)
+    are_numbers = all(re.fullmatch(r"[\d.\- ]+", last) for last in before)
+    varies, recurs = (any(len(s) > 1 for s in sets.values()) for sets in (after, before))
+    return all(map(part_named, before)) or (len(after) > 1 and varies and (recurs or are_numbers))
 
 
-def _is_header(line: str) -> bool:
-    return {"path", "label"} <= {cell.strip(' "') for cell in re.split("[,;\t]", line.lower())}
-
-
-def _under_header(path: Path, text: str) -> Iterator[tuple[Row, str, str]]:
-    (top, first), *body = _cells(path, text, _delimiter(_first_line(text)))
-    header = [cell.lower() for cell in first]
-    if header.count("path") != 1 or header.count("label") != 1:
-        raise top.error("the header path,label")
-    for row, cells in body:
-        named = dict(zip(header, cells, strict=False))
-        if not named.get("path") or not named.get("label") or any(cells[len(header) :]):
-            raise row.error(f"a path and a label in {len(header)} columns")
-        yield row, named["path"], named["label"]
-
-
-def _without_header(path: Path, text: str, skipped: list[str]) -> Iterator[tuple[Row, str, str]]:
-    columns = None
-    for number, line in enumerate(text.split("\n"), 1):
-        row = Row(path, number, line.strip())
+def _without_header(path: Path, text: str, columns: Columns, skipped: list[str]) -> list[Entry]:
+    named, rows, spaced = [], [], False
+    start = _first_row(path, text).line
+    for number, line in enumerate(text.split("\n")[start - 1 :], start):
+        row = Row(path, number, line.strip(" "))
         if not row.text.strip(",; \t"):
             continue
-        if not (match := _LIST_ROW.fullmatch(row.text)):
-            raise row.error("an image's path and then its label" if columns else _EXPECTED_FIRST)
+        if not (match := _LIST_ROW.fullmatch(row.text.lstrip())):
+            raise row.error("an image's path and then its label")
         _, image, delimiter, rest = match.groups()
-        if delimiter:
-            cells = next(csv.reader([rest], delimiter=delimiter, skipinitialspace=True))
-        elif all(word.isdecimal() for word in rest.split()):
-            cells = rest.split()
-        else:
-            cells = [" ".join(rest.split())]
-        while cells and not cells[-1].strip():
+        cells = next(csv.reader([rest], delimiter=delimiter or " ", skipinitialspace=True), [])
+        cells = [cell.strip() for cell in cells] if delimiter else rest.split()
+        while cells and not cells[-1]:
             cells.pop()
-        if not cells or not cells[0].strip():
-            raise row.error("a label after the path")
-        if columns is None and len(cells) > 1:
-            skipped.append(f"the columns of {path} after the second, which is the label")
-        columns = columns or len(cells)
-        if len(cells) != columns:
-            raise row.error(f"{columns + 1} columns, as in the first row")
-        yield row, image, cells[0]
+        spaced |= not delimiter
+        named.append((row, image))
+        rows.append(cells)
+    labelled = [cells for cells in rows if cells]
+    place = _split_column(path, labelled) if labelled and columns.get("split") != "" else None
+    parts = [cells.pop(place) if cells and place is not None else "" for cells in rows]
+    if spaced and not all(word.isdecimal() for cells in labelled for word in cells):
+        if _could_be_columns(labelled):
+            raise named[0][0].error(
+                "a comma between the columns, since these words could be one label or several"
+            )
+        rows = [[" ".join(cells)] if cells else [] for cells in rows]
+    width = next((len(cells) for cells in rows if cells), 0)
+    if width > 1:
+        skipped.append(f"the columns of {path} after the label")
+    entries = []
+    for (row, image), cells, part in zip(named, rows, parts, strict=True):
+        if cells and len(cells) != width:
+            raise row.error(f"{width + 1 + bool(part)} columns, as in the first row")
+        entries.append(Entry(row, image, cells[0] if cells else "", part_named(part) or ""))
+    return entries
 
 
-def is_list(path: Path) -> bool:
+def has_labels(path: Path, columns: Columns) -> bool:
     """Whether a text file starts as a list of labelled images does."""
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        line = _first_line(file.read(4096))
-    return _is_header(line) or bool(_LIST_ROW.fullmatch(line))
-
-
-def read_list(path: Path, skipped: list[str]) -> dict[Path, str]:
-    """Return each image's label. Paths are relative to the list."""
     text = read_text(path)
-    headed = _is_header(_first_line(text))
-    rows = _under_header(path, text) if headed else _without_header(path, text, skipped)
-    labels: dict[Path, str] = {}
-    for row, name, label in rows:
-        image = path.parent / name.replace("\\", "/")
-        if image in labels:
-            raise row.error("each image once")
-        labels[image] = label
-    require_images(labels, path)
-    return labels
+    return bool(find_header(text, columns) or _LIST_ROW.fullmatch(_first_row(path, text).text))
+
+
+def read_list(path: Path, columns: Columns, skipped: list[str]) -> list[Entry]:
+    text = read_text(path)
+    if header := find_header(text, columns):
+        return read_table(path, text, header, columns)
+    first = _first_row(path, text)
+    if wanted := [f"{role}={header}" for role, header in columns.items() if header]:
+        raise first.error(f"a header with a path and a label, given --columns {','.join(wanted)}")
+    if not _LIST_ROW.fullmatch(first.text):
+        raise first.error(_EXPECTED_FIRST)
+    return _without_header(path, text, columns, skipped)

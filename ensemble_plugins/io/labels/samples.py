@@ -1,15 +1,17 @@
 """Images with one label each: a folder per class, or a list of paths and labels."""
 
-import random
 import unicodedata
-import warnings
-from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from ensemble_plugins.io.images import file_identity, find_images, is_hidden, such_as
 from ensemble_plugins.io.labels.lists import read_list
+from ensemble_plugins.io.labels.locating import locate_images
+from ensemble_plugins.io.labels.tables import Columns, several_labels
+from ensemble_plugins.io.spelling import one_spelling
+from ensemble_plugins.io.split_names import part_named
 
 CLASS_FOLDERS = ("top", "leaf")
 
@@ -21,6 +23,23 @@ class Sample(NamedTuple):
     """In a retrieval test, whether the image is searched for."""
     gallery: bool = True
     """In a retrieval test, whether the image can be found."""
+    group: str = ""
+    """The images of a group, such as the photos of one object, stay in one split."""
+
+
+Parts = dict[str, list[Sample]]
+"""The samples of ``train``, and of the ``val`` and ``test`` that the data has."""
+
+
+@dataclass
+class Reading:
+    """How a source is read, and what it holds beside its labelled images."""
+
+    classes: str | None = None
+    columns: Columns = field(default_factory=dict)
+    images: Path | None = None
+    skipped: list[str] = field(default_factory=list)
+    unlabelled: list[Sample] = field(default_factory=list)
 
 
 def _label(text: str) -> str:
@@ -32,37 +51,59 @@ def class_names(samples: Iterable[Sample]) -> list[str]:
     return sorted({sample.label for sample in samples})
 
 
-def read_labelled(
-    source: Path, classes: str = "top", skipped: list[str] | None = None
-) -> list[Sample]:
-    """Read a list or a folder per class, without looking for splits as ``read_parts`` does.
-
-    In nested folders a class is a ``"top"`` folder, or a ``"leaf"``: any folder that holds
-    images, named by its path below ``source``. ``skipped`` gains a line for all that is left out.
-    """
-    skipped = [] if skipped is None else skipped
-    return each_file_once(read_samples(source, classes, skipped, warn=True), {}, skipped)
+def read_labelled(source: Path, classes: str | None = None) -> list[Sample]:
+    """Read a list or a folder per class, without looking for splits as ``read_parts`` does."""
+    parts = spelled_alike(read_samples(source, Reading(classes)))
+    return each_file_once([sample for part in parts.values() for sample in part], {}, [])
 
 
-def read_samples(source: Path, classes: str, skipped: list[str], *, warn: bool) -> list[Sample]:
-    """Return a sample for every path, even where two lead to one file."""
-    if classes not in CLASS_FOLDERS:
-        raise ValueError(f"unknown --classes {classes!r}: choose from {', '.join(CLASS_FOLDERS)}")
+def read_samples(source: Path, reading: Reading, part: str = "train") -> Parts:
+    """Return a sample for every path, in ``part`` unless its row names another."""
+    if reading.classes not in (None, *CLASS_FOLDERS):
+        choices = ", ".join(CLASS_FOLDERS)
+        raise ValueError(f"unknown --classes {reading.classes!r}: choose from {choices}")
     if source.is_file():
-        samples = [Sample(path, _label(text)) for path, text in read_list(source, skipped).items()]
+        parts = _read_listed(source, reading, part)
     else:
-        samples = _read_folders(source, classes, skipped, warn)
-    if not samples:
+        parts = {part: _read_folders(source, reading)}
+    if not any(parts.values()) and (part == "train" or source.is_dir()):
         raise ValueError(
             f"{source} holds no labelled images: "
             "give a folder of images per class, or a file that lists paths and labels"
-            + "".join(f". Skipped {line}" for line in skipped[:3])
+            + "".join(f". Skipped {line}" for line in reading.skipped[:3])
         )
-    return samples
+    return parts
 
 
-def _read_folders(root: Path, classes: str, skipped: list[str], warn: bool) -> list[Sample]:
-    depth = len(root.parts)
+def _read_listed(source: Path, reading: Reading, part: str) -> Parts:
+    entries = read_list(source, reading.columns, reading.skipped)
+    parts: Parts = {}
+    labels: dict[Path, str] = {}
+    unscored: list[Sample] = []
+    paths = locate_images(entries, reading.images or source.parent)
+    for entry, path in zip(entries, paths, strict=True):
+        sample, own = (
+            Sample(path, _label(entry.label), group=_label(entry.group)),
+            entry.part or part,
+        )
+        if not sample.label:
+            (reading.unlabelled if own == "train" else unscored).append(sample)
+        elif labels.setdefault(path, sample.label) != sample.label:
+            raise several_labels(entry.row, f"{labels[path]!r} and {sample.label!r}")
+        else:
+            parts.setdefault(own, []).append(sample)
+    if unscored:
+        reading.skipped.append(such_as("held-out images with no label", [s.path for s in unscored]))
+    return parts
+
+
+def _some(names: Iterable[str]) -> str:
+    first, second, *others = [*sorted(names), ""]
+    return ", ".join(filter(None, [first, second, "..." * bool(others[1:])]))
+
+
+def _read_folders(root: Path, reading: Reading) -> list[Sample]:
+    depth, skipped = len(root.parts), reading.skipped
     folders = {path: path.parts[depth:-1] for path in find_images(root, skipped)}
     if loose := [path for path, names in folders.items() if not names]:
         skipped.append(such_as("images in no class's folder", loose))
@@ -71,13 +112,16 @@ def _read_folders(root: Path, classes: str, skipped: list[str], warn: bool) -> l
     entries = (path for path in sorted(root.iterdir()) if not is_hidden(path.name))
     if empty := [path for path in entries if path.is_dir() and path.name not in tops]:
         skipped.append(such_as("folders with no image to read", empty))
-    if warn and classes == "top" and len(leaves) > len(tops):
-        warnings.warn(
-            f"{root} has nested folders, and its {len(tops):,} top folders are read as the "
-            f"classes. Pass --classes leaf if the {len(leaves):,} folders that hold images are",
-            stacklevel=1,
+    if reading.classes is None and len(leaves) > len(tops):
+        inner = any(part_named(names[-1]) for names in leaves if names[1:])
+        raise ValueError(
+            f"{root} has nested folders, which can be read in two ways. Pass --classes top for its "
+            f"{len(tops):,} top folders ({_some(tops)}), or --classes leaf for the {len(leaves):,} "
+            f"that hold images ({_some(map('/'.join, leaves))})"
+            + ". If the inner folders are splits, put the classes inside them"
+            * inner
         )
-    kept = 1 if classes == "top" else None
+    kept = None if reading.classes == "leaf" else 1
     return [
         Sample(path, "/".join(map(_label, names[:kept])))
         for path, names in folders.items()
@@ -85,40 +129,32 @@ def _read_folders(root: Path, classes: str, skipped: list[str], warn: bool) -> l
     ]
 
 
+def spelled_alike(parts: Parts) -> Parts:
+    """Give each class one name in all the parts."""
+    names = one_spelling({s.label: s.path for part in parts.values() for s in part})
+    return {
+        name: [sample._replace(label=names[sample.label]) for sample in part]
+        for name, part in parts.items()
+    }
+
+
 def each_file_once(
     samples: list[Sample], seen: dict[object, Sample], skipped: list[str]
 ) -> list[Sample]:
     """Drop the samples whose file is in ``seen``, which gains the others."""
     repeated = set()
-    for sample in sorted(samples, key=lambda sample: sample.path.is_symlink()):
+    for number, sample in sorted(enumerate(samples), key=lambda item: item[1].path.is_symlink()):
         identity = file_identity(sample.path)
         if identity not in seen:
             seen[identity] = sample
         elif (first := seen[identity]).label == sample.label:
-            repeated.add(sample.path)
+            repeated.add(number)
         else:
             raise ValueError(
                 f"{first.path} and {sample.path} are one file with two labels, "
                 f"{first.label!r} and {sample.label!r}: remove one"
             )
     if repeated:
-        skipped.append(such_as("further ways to an image that is already counted", repeated))
-    return [sample for sample in samples if sample.path not in repeated]
-
-
-def hold_out(samples: list[Sample], share: float) -> tuple[list[Sample], list[Sample]]:
-    """Set aside ``share`` of each class, the same images every time.
-
-    Every class keeps an image, and one that has two or more gives up at least one, unless
-    ``share`` is 0.
-    """
-    if not share:
-        return list(samples), []
-    by_class = defaultdict(list)
-    for sample in sorted(samples):
-        by_class[sample.label].append(sample)
-    held: set[Sample] = set()
-    for label, group in by_class.items():
-        count = min(len(group) - 1, max(1, round(share * len(group))))
-        held.update(random.Random(label).sample(group, count))
-    return [s for s in samples if s not in held], [s for s in samples if s in held]
+        paths = [samples[number].path for number in repeated]
+        skipped.append(such_as("further ways to an image that is already counted", paths))
+    return [sample for number, sample in enumerate(samples) if number not in repeated]

@@ -1,21 +1,25 @@
 """Telling a data set's training, validation and test parts from its classes."""
 
+import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 
-from ensemble_plugins.io.images import holds_images, is_hidden, is_image
-from ensemble_plugins.io.labels.lists import is_list
-from ensemble_plugins.io.labels.samples import Sample, each_file_once, read_labelled, read_samples
+from ensemble_plugins.io.images import holds_images, is_hidden, is_image, such_as
+from ensemble_plugins.io.labels.lists import has_labels
+from ensemble_plugins.io.labels.samples import (
+    Parts,
+    Reading,
+    Sample,
+    each_file_once,
+    read_samples,
+    spelled_alike,
+)
+from ensemble_plugins.io.labels.tables import Columns, parse_columns
+from ensemble_plugins.io.rows import read_rows
+from ensemble_plugins.io.split_names import PARTS, part_named
 
-Cut = Callable[[list[Sample]], tuple[list[Sample], list[Sample]]]
-"""Divides samples into those that train and those that are held out."""
-_PART_OF = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
+_TABLES = (".csv", ".tsv")
 
 
 def _image_folders(folder: Path) -> list[Path]:
@@ -26,21 +30,51 @@ def _image_folders(folder: Path) -> list[Path]:
 def _by_part(paths: list[Path]) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for path in paths:
-        part = _PART_OF[path.stem.lower()]
+        part = part_named(path.stem) or ""
         if found.setdefault(part, path) != path:
             raise ValueError(f"{found[part]} and {path} are both the {part} split: keep one")
     return found
 
 
-def _find_parts(root: Path, skipped: list[str]) -> dict[str, Path]:
+def _unpacked(folder: Path) -> Path:
+    """An archive is often unpacked into a folder of its own name: ``train/train/cats``."""
+    inner = folder / folder.name
+    return inner if _image_folders(folder) == [inner] else folder
+
+
+def _listings(root: Path, reading: Reading) -> tuple[dict[str, Path], dict[str, Path]]:
+    """Return the tables and the ``.txt`` lists that are named after a part and have labels."""
+    files = [path for path in sorted(root.iterdir()) if path.is_file() and part_named(path.stem)]
+    files = [path for path in files if path.suffix.lower() in (*_TABLES, ".txt")]
+    labelled = [path for path in files if has_labels(path, reading.columns)]
+    tables = _by_part([path for path in labelled if path.suffix.lower() in _TABLES])
+    lists = _by_part([path for path in labelled if path.suffix.lower() == ".txt"])
+    for path in (path for path in files if path not in labelled):
+        part = part_named(path.stem) or ""
+        is_needed = path.suffix.lower() in _TABLES and part not in tables
+        if is_needed and not _only_names_images(path, tables.get("train")):
+            tables[part] = path  # whose reader will say what it lacks
+        else:
+            reading.skipped.append(f"{path}, which has no labels")
+    return tables, lists
+
+
+def _only_names_images(path: Path, training: Path | None) -> bool:
+    """Whether a table is the training table without its labels, as a competition's test.csv is."""
+    ours, theirs = (
+        {cell for row in read_rows(table)[:1] for cell in re.split("[,;\t|]", row.text)}
+        for table in (path, training or path)
+    )
+    return len(ours) < 2 or ours < theirs
+
+
+def _find_parts(root: Path, reading: Reading) -> dict[str, Path]:
     """Return the folder or list of each part, or nothing if the folders of ``root`` are classes."""
-    folders = _image_folders(root)
-    named = [path for path in folders if path.name.lower() in _PART_OF]
+    folders, skipped = _image_folders(root), reading.skipped
+    named = [path for path in folders if part_named(path.name)]
     others = [path for path in folders if path not in named]
-    files = [p for p in sorted(root.iterdir()) if p.is_file() and p.stem.lower() in _PART_OF]
-    tables = _by_part([path for path in files if path.suffix.lower() in (".csv", ".tsv")])
-    lists = _by_part([path for path in files if path.suffix.lower() == ".txt" and is_list(path)])
-    nested = _by_part([path for path in named if _image_folders(path)])
+    tables, lists = _listings(root, reading)
+    nested = _by_part([path for path in map(_unpacked, named) if _image_folders(path)])
     found = lists | nested | tables
 
     if "train" not in found:
@@ -48,7 +82,7 @@ def _find_parts(root: Path, skipped: list[str]) -> dict[str, Path]:
             names = " and ".join(path.name for path in named)
             raise ValueError(
                 f"{root} holds {names}, but no labelled training images: "
-                "put a folder per class in train, or list the labels in train.csv"
+                "put a folder per class in train, or give the table of their labels as --data"
             )
         for path in nested.values():
             if {inner.name for inner in _image_folders(path)} & {other.name for other in others}:
@@ -67,7 +101,7 @@ def _find_parts(root: Path, skipped: list[str]) -> dict[str, Path]:
             f"beside it: pass --data {found['train']}, or give the class another name"
         )
     for path in named:
-        if in_folders and _PART_OF[path.name.lower()] not in found:
+        if in_folders and part_named(path.name) not in found:
             raise ValueError(
                 f"the images in {path} have no labels: "
                 "sort them into a folder per class, or move the folder away"
@@ -103,41 +137,62 @@ def _named_as_in(training: list[Sample], samples: list[Sample]) -> list[Sample]:
     return [sample._replace(label=names.get(sample.label, sample.label)) for sample in samples]
 
 
+def _refuse_shared_groups(parts: Parts, root: Path) -> None:
+    first: dict[str, str] = {}
+    for part, samples in parts.items():
+        for group in sorted({sample.group for sample in samples} - {""}):
+            if first.setdefault(group, part) != part:
+                raise ValueError(
+                    f"the group {group!r} of {root} is in both {first[group]} and {part}: move it "
+                    "into one split, or pass --columns group= if its images may be apart"
+                )
+
+
 def read_parts(
-    root: Path, classes: str = "top", skipped: list[str] | None = None
-) -> dict[str, list[Sample]]:
-    """Read ``train``, and the ``val`` and ``test`` that ``root`` has as folders or lists.
+    root: Path,
+    classes: str | None = None,
+    skipped: list[str] | None = None,
+    *,
+    columns: str | Columns | None = None,
+    images: str | Path | None = None,
+    unlabelled: list[Sample] | None = None,
+) -> Parts:
+    """Read ``train``, and the ``val`` and ``test`` that ``root`` has as folders, lists or rows.
 
     A source without splits is all ``train``. A file that is in several parts counts only in the
-    last of them, so that nothing is scored on an image that it trained on. ``skipped`` gains a
-    line for all that is left out.
+    last of them.
+
+    Args:
+        root: a folder per class, a list, or a folder of splits.
+        classes: in nested folders a class is a ``"top"`` folder, or a ``"leaf"``: any folder that
+            holds images, named by its path.
+        skipped: gains a line for all that is left out.
+        columns: the headers of a table's columns, where they are not the usual ones.
+        images: the folder of a table's images, if they are not beside it.
+        unlabelled: gains the training rows that have an empty label.
     """
     skipped = [] if skipped is None else skipped
-    found = _find_parts(root, skipped) if root.is_dir() else {}
-    if not found:
-        return {"train": read_labelled(root, classes, skipped)}
-    read = {
-        part: read_samples(source, classes, skipped, warn=part == "train")
-        for part, source in found.items()
-    }
-    parts = {}
-    seen: dict[object, Sample] = {}
-    for part in ("test", "val", "train"):
-        if part in found:
-            by_leaf = classes == "leaf" and found[part].is_dir()
-            samples = _named_as_in(read["train"], read[part]) if by_leaf else read[part]
-            parts[part] = each_file_once(samples, seen, skipped)
+    reading = Reading(classes, parse_columns(columns), Path(images) if images else None, skipped)
+    found = (_find_parts(root, reading) if root.is_dir() else {}) or {"train": root}
+    if (images or any(reading.columns.values())) and not any(map(Path.is_file, found.values())):
+        raise ValueError(f"--columns and --images are for a table: give it as --data, not {root}")
+    read: Parts = {part: [] for part in PARTS}
+    for part in (part for part in PARTS if part in found):
+        for name, samples in read_samples(found[part], reading, part).items():
+            by_leaf = classes == "leaf" and part != "train" and found[part].is_dir()
+            read[name] += _named_as_in(read["train"], samples) if by_leaf else samples
+    if not read["train"]:
+        raise ValueError(f"no labelled row of {root} is in the split train: add some")
+    read, seen = spelled_alike(read), dict[object, Sample]()
+    parts = {part: each_file_once(read[part], seen, skipped) for part in reversed(PARTS)}
     if not parts["train"]:
         raise ValueError(f"every image of {found['train']} is also held out: separate the splits")
-    return {part: samples for part, samples in reversed(parts.items()) if samples}
-
-
-def complete_splits(
-    parts: dict[str, list[Sample]], cut_test: Cut, cut_validation: Cut
-) -> dict[str, list[Sample]]:
-    """Return every split, with those that ``parts`` lacks cut from the training images."""
-    everything = [sample for samples in parts.values() for sample in samples]
-    training, held_out = parts["train"], [parts[name] for name in ("test", "val") if name in parts]
-    training, test = (training, held_out[0]) if held_out else cut_test(training)
-    train, val = (training, held_out[1]) if held_out[1:] else cut_validation(training)
-    return {"trainval": training, "train": train, "val": val, "test": test, "all": everything}
+    parts = {part: parts[part] for part in PARTS if parts[part]}
+    _refuse_shared_groups(parts, root)
+    labelled = {sample.path for samples in read.values() for sample in samples}
+    spare = [sample for sample in dict.fromkeys(reading.unlabelled) if sample.path not in labelled]
+    if unlabelled is not None:
+        unlabelled += spare
+    elif spare:
+        skipped.append(such_as("rows with no label", [sample.path for sample in spare]))
+    return parts

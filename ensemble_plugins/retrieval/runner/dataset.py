@@ -1,6 +1,8 @@
 """The data set on which mmengine's Runner trains an embedding."""
 
 import warnings
+from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,52 +11,85 @@ from mmengine.registry import DATASETS
 from ensemble_plugins.core.checks import check_choice
 from ensemble_plugins.engine.data.images import LabelledImages
 from ensemble_plugins.engine.data.splits import TooFewImagesError
-from ensemble_plugins.io.images import require_images
+from ensemble_plugins.io.copies import copy_groups, signatures_of
+from ensemble_plugins.io.images import require_images, such_as
+from ensemble_plugins.io.labels import cutting
 from ensemble_plugins.io.labels.samples import Sample, class_names
-from ensemble_plugins.io.labels.splits import complete_splits, read_parts
+from ensemble_plugins.io.labels.splits import read_parts
+from ensemble_plugins.io.labels.tables import Columns
 from ensemble_plugins.retrieval.runner.public_sets import LAYOUTS, read_layout, split_classes
 
-_TRAINING_SHARE = 0.8
+_TEST_SHARE, _VALIDATION_SHARE = 0.5, 0.2
 
 
-def _cut_validation(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
+def _last_classes(samples: list[Sample]) -> cutting.Halves:
     most = 1 - 2 / max(4, len(class_names(samples)))  # a search needs two classes
-    return split_classes(samples, min(_TRAINING_SHARE, most))
+    return split_classes(samples, min(1 - _VALIDATION_SHARE, most))
+
+
+_BY_NAME = partial(split_classes, share=1 - _TEST_SHARE), _last_classes
+_STABLE = (
+    partial(cutting.cut_classes, part="test", share=_TEST_SHARE, least_kept=4),
+    partial(cutting.cut_classes, part="val", share=_VALIDATION_SHARE, least_kept=2),
+)
+
+
+def _each_picture_once(samples: list[Sample], skipped: list[str]) -> list[Sample]:
+    """A query that found its own copy would count as a hit."""
+    groups = copy_groups(signatures_of([sample.path for sample in samples])).tolist()
+    first: dict[int, Sample] = {}
+    for group, sample in zip(groups, samples, strict=True):
+        first.setdefault(group, sample)
+    if copies := {sample.path for sample in set(samples).difference(first.values())}:
+        skipped.append(such_as("copies of an image that is already searched for", copies))
+    return list(first.values())
 
 
 @DATASETS.register_module()
 class RetrievalImages(LabelledImages):
-    """One split of a data set. docs/formats.md gives the layouts, and how each is divided."""
+    """One split of a data set. docs/formats.md gives the layouts, and explains the keywords.
+
+    ``unlabelled`` has the images of a table's rows with no label.
+    """
 
     def __init__(
         self,
         data_root: str,
         split: str,
         layout: str = "folders",
-        class_folders: str = "top",
+        class_folders: str | None = None,
+        columns: str | Columns | None = None,
+        images: str | None = None,
+        stable_splits: bool = True,
+        leave_out: Collection[str] = (),
         **image_options: Any,
     ) -> None:
         skipped: list[str] = []
+        unlabelled: list[Sample] = []
         check_choice("layout", layout, LAYOUTS)
-        if layout == "folders":
-            parts = read_parts(Path(data_root), class_folders, skipped)
+        check_choice("split", split, cutting.SPLITS)
+        root, is_public = Path(data_root), layout != "folders"
+        if is_public:
+            parts = dict(zip(("train", "test"), read_layout(layout, root), strict=True))
         else:
-            parts = dict(zip(("train", "test"), read_layout(layout, Path(data_root)), strict=True))
-        splits = complete_splits(parts, lambda rest: split_classes(rest, 0.5), _cut_validation)
-        check_choice("split", split, splits)
-        samples = splits[split]
-        require_images((sample.path for sample in samples), Path(data_root))
+            table: dict[str, Any] = {"columns": columns, "images": images, "unlabelled": unlabelled}
+            parts = read_parts(root, class_folders, skipped, **table)
+        cuts = _STABLE if stable_splits and not is_public else _BY_NAME
+        samples = cutting.without(cutting.choose_split(parts, split, *cuts), leave_out)
+        require_images((sample.path for sample in samples), root)
+        if split in ("val", "test") and not is_public:
+            samples = _each_picture_once(samples, skipped)
         classes = class_names(samples)
         if len(classes) < 2 or len(classes) == len(samples):
             raise TooFewImagesError(
                 f"the {split} split of {data_root} has {len(classes)} classes in {len(samples)} "
-                "images, and needs two classes and two images of one: add more. Unless the data "
-                "has splits, half of the classes test, and a fifth of the rest validate"
+                "images, and needs two classes and two different images of one: add more. Unless "
+                "the data has splits, half of the classes test, and a fifth of the rest validate"
             )
         super().__init__(samples, classes, **image_options)
-        self.skipped = skipped
-        seen = set(classes).intersection(class_names(splits["trainval"]))
-        if split == "test" and seen:
+        self.skipped, self.unlabelled = skipped, cutting.unlabelled_for(samples, parts, unlabelled)
+        seen = set(classes).intersection(class_names(parts["train"]))
+        if split == "test" and len(parts) > 1 and seen:
             warnings.warn(
                 f"{len(seen):,} of the {len(classes):,} test classes of {data_root} also train, "
                 "so the scores are for new photos of known classes. For unseen classes, give "

@@ -129,9 +129,9 @@ def write_widerface(root, part, images):
 
 @pytest.fixture
 def widerface(tmp_path):
-    picture = Image.effect_noise((64, 64), 40)
     faces = [(2, 2, 20, 25, 0, 2), (30, 30, 20, 25, 1, 0), (5, 5, 0, 9, 0, 0)]
     for part in ("train", "val"):
+        picture = Image.effect_noise((64, 64), 40)
         write_widerface(tmp_path / "wider", part, [(picture, []), (picture, faces)])
     return tmp_path / "wider"
 

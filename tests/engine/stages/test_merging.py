@@ -177,11 +177,10 @@ def test_the_temperature_is_folded_in_and_changes_no_answer(train, branches):
     assert temperature != pytest.approx(1, abs=0.05)
     torch.testing.assert_close(weights("run")[LAYER], weights("raw")[LAYER] / temperature)
     assert metrics["per_class"] == raw["per_class"]
-    assert metrics["accuracy"] == pytest.approx(sum(raw["per_class"].values()) / 3)
+    assert metrics["accuracy"] == raw["accuracy"]
 
 
 def test_all_data_takes_a_given_temperature_and_reports_no_score(train):
-    with pytest.warns(UserWarning, match="not calibrated"):
-        assert "calibration" not in train("raw", "calibrate=True", flags=["--all-data"])
+    assert "calibration" not in train("raw", flags=["--all-data"])
     assert "accuracy" not in train("run", "calibrate=0.5", flags=["--all-data"])
     torch.testing.assert_close(weights("run")[LAYER], 2 * weights("raw")[LAYER])

@@ -22,6 +22,8 @@ def read(tmp_path):
     [
         ("bus/1.jpg train/1.jpg test/1.jpg", {"train": ["bus", "test", "train"]}),
         ("train/a/1.jpg", {"train": ["a"]}),
+        ("training_set/a/1.jpg test_set/a/1.jpg", {"train": ["a"], "test": ["a"]}),
+        ("seg_train/seg_train/a/1.jpg Test/Test/a/1.jpg", {"train": ["a"], "test": ["a"]}),
         ("a/1.avif b/1.AVIF", {"train": ["a", "b"]}),
         (
             "Training/a/1.jpg Valid/b/1.jpg testing/c/1.jpg icons/a/1.jpg",
@@ -50,10 +52,11 @@ def test_a_layout_with_two_readings_or_none_names_the_cause(read, names, message
         read(names)
 
 
-def test_nested_folders_are_read_from_the_top_with_a_warning_or_by_leaf(read):
+def test_nested_folders_are_read_from_the_top_or_by_leaf_but_never_guessed(read):
     names = "train/fruit/apple/red/1.jpg train/fruit/pear/1.jpg train/milk/red/1.jpg"
-    with pytest.warns(UserWarning, match="2 top folders.*--classes leaf if the 3 folders"):
-        assert read(names) == {"train": ["fruit", "fruit", "milk"]}
+    with pytest.raises(ValueError, match=r"2 top folders \(fruit, milk\).*3 .*\(fruit/apple/red, "):
+        read(names)
+    assert read(names, classes="top") == {"train": ["fruit", "fruit", "milk"]}
     assert read(names, classes="leaf") == {"train": ["fruit/apple/red", "fruit/pear", "milk/red"]}
 
 

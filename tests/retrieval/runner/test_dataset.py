@@ -108,8 +108,8 @@ def test_nested_products_and_what_is_skipped(tmp_path, write_classes):
     for shelf in ("fruit", "milk"):
         write_classes(tmp_path / shelf, classes=3, images=2)
     (tmp_path / "milk/class0/photo.heic").touch()
-    dataset = RetrievalImages(str(tmp_path), "test", class_folders="leaf", size=32)
-    assert dataset.metainfo["classes"] == ["milk/class0", "milk/class1", "milk/class2"]
+    dataset = RetrievalImages(str(tmp_path), "all", class_folders="leaf", size=32)
+    assert dataset.metainfo["classes"][3:] == ["milk/class0", "milk/class1", "milk/class2"]
     assert "photo.heic" in dataset.skipped[0]
 
 

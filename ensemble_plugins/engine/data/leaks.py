@@ -1,0 +1,104 @@
+"""Keeping the images that train apart from those that are scored, by their content."""
+
+from dataclasses import replace
+
+import numpy as np
+from mmengine import Config
+
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.checkpoints.load_from import start_file
+from ensemble_plugins.engine.data.contents import Contents
+from ensemble_plugins.engine.data.selection import in_scope
+from ensemble_plugins.engine.data.splits import Part, Splits, TooFewImagesError
+from ensemble_plugins.engine.data.trained_on import joined, trained_on
+from ensemble_plugins.engine.job import Job, Loader
+from ensemble_plugins.io.images import such_as
+from ensemble_plugins.io.progress import say
+
+
+class AlreadySeenError(ValueError):
+    """A model trained on the images that should score it."""
+
+
+def _without(images: Contents, unwanted: np.ndarray, why: str) -> Loader:
+    if unwanted.any():
+        say(such_as(why, [images.paths[row] for row in np.flatnonzero(unwanted)]))
+    return images.without(unwanted)
+
+
+def unseen(config: Config, part: Part, seen: np.ndarray | None, by: str, least: float = 0) -> Part:
+    """Return the part without the images that ``by`` trained on.
+
+    More than the fraction ``least`` of it must remain.
+    """
+    if seen is None or not len(seen):
+        return part
+    with in_scope(config):
+        images = Contents(part.loader)
+        if not (found := images.copies_of(seen, with_groups=True)).any():
+            return part
+        if images.is_ours and (~found).mean() > least:
+            loader = _without(images, found, f"not scored, since {by} trained on them")
+            try:
+                return part._replace(loader=Contents(loader).loader)
+            except TooFewImagesError:
+                pass
+    raise AlreadySeenError(
+        f"{by} trained on {found.sum():,} of the {len(found):,} images that would score it, such "
+        f"as {images.paths[found.argmax()]}: give it images that it has not seen"
+    )
+
+
+def _sources(config: Config) -> list[Checkpoint]:
+    """Return the checkpoints that a run starts from or learns from."""
+    names = [config.get("load_from"), *(config.get("teachers") or ())]
+    paths = [start_file(name) for name in names if name and isinstance(name, str)]
+    return [Checkpoint.read(path) for path in paths if path.is_file()]
+
+
+def kept_apart(job: Job, config: Config, splits: Splits) -> Splits:
+    """Return splits that share no picture, with the record of what the run's model will have seen.
+
+    A copy leaves the training images, so that the test stays whole. What the run's start or its
+    teachers trained on can only leave the scored images.
+    """
+    inherited = [splits.trained_on]
+    for source in _sources(config):
+        inherited.append(seen := trained_on(source, config))
+        test, validation = (
+            part and unseen(config, part, seen, str(source.path))
+            for part in (splits.test, splits.validation)
+        )
+        splits = replace(splits, test=test, validation=validation)
+    with in_scope(config):
+        train, tested, validated = (
+            loader and Contents(loader)
+            for loader in (
+                splits.train,
+                *(p and p.loader for p in (splits.test, splits.validation)),
+            )
+        )
+    assert train
+    found = train.copies_of(joined(part and part.signatures for part in (tested, validated)))
+    if len(found) and found.all():
+        raise ValueError(
+            f"every training image, such as {train.paths[0]}, is a copy of one that is held out: "
+            "give the splits different images, or pass --all-data to train without a test"
+        )
+    loader = _without(train, found, "not trained on, as copies of held-out images")
+    splits = replace(
+        splits, train=loader, trained_on=joined([train.signatures[~found], *inherited])
+    )
+    if not (splits.validation and tested and validated) or tested.loader == validated.loader:
+        return splits
+    repeated = validated.copies_of(tested.signatures)
+    is_cut = validated.is_ours and repeated.any() and "val" not in job.given_parts(config)
+    if is_cut and not repeated.all():
+        loader = _without(validated, repeated, "not validated on, as copies of test images")
+        return replace(splits, validation=splits.validation._replace(loader=loader))
+    if validated.is_ours and 2 * repeated.sum() > len(repeated):
+        raise ValueError(
+            f"most validation images, such as {validated.paths[repeated.argmax()]}, are copies of "
+            "test images, so the run would choose on its test: remove one of the two splits"
+        )
+    return splits

@@ -1,0 +1,97 @@
+"""Cutting the splits that labelled images lack from their training part."""
+
+import random
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from ensemble_plugins.io.cuts import content_groups, held_out_groups, strata_of
+from ensemble_plugins.io.inspection import inspect_images
+from ensemble_plugins.io.labels.samples import Parts, Sample, class_names
+
+SPLITS = ("trainval", "train", "val", "test", "all", "all_but_val")
+Halves = tuple[list[Sample], list[Sample]]
+"""The samples that train, and those that are held out."""
+Cut = Callable[[list[Sample]], Halves]
+
+
+def _by_class(samples: list[Sample]) -> dict[str, list[Sample]]:
+    by_class = defaultdict(list)
+    for sample in sorted(samples):
+        by_class[sample.label].append(sample)
+    return by_class
+
+
+def _halves(samples: list[Sample], held: set[str]) -> Halves:
+    return [s for s in samples if s.group not in held], [s for s in samples if s.group in held]
+
+
+def cut_images(samples: list[Sample], part: str, share: float) -> Halves:
+    """Hold out about ``share`` of each class. A group, or a set of near copies, stays together."""
+    if not share:
+        return list(samples), []
+    groups, loose = {}, [sample for sample in samples if not sample.group]
+    inspect_images([sample.path for sample in loose])  # under one progress bar
+    for members in _by_class(loose).values():
+        paths = [sample.path for sample in members]
+        groups |= dict(zip(paths, content_groups(paths), strict=True))
+    samples = [sample._replace(group=sample.group or groups[sample.path]) for sample in samples]
+    strata = strata_of([s.label for s in samples], [s.group for s in samples])
+    return _halves(samples, held_out_groups(part, strata, share))
+
+
+def cut_classes(samples: list[Sample], part: str, share: float, least_kept: int) -> Halves:
+    """Hold out about ``share`` of the classes, and two or more. Those of a group stay together."""
+    linked = {label: {label} for label in class_names(samples)}
+    first: dict[str, str] = {}
+    for sample in (sample for sample in samples if sample.group):
+        ours, theirs = linked[sample.label], linked[first.setdefault(sample.group, sample.label)]
+        if ours is not theirs:
+            theirs |= ours
+            linked |= dict.fromkeys(ours, theirs)
+    names = {label: min(labels) for label, labels in linked.items()}
+    units = set(names.values())
+    least = 2, max(min(2, len(units) - 1), min(least_kept, len(units) - 2), 1)
+    samples = [sample._replace(group=names[sample.label]) for sample in samples]
+    return _halves(samples, held_out_groups(part, [units], share, least))
+
+
+def hold_out(samples: list[Sample], share: float) -> Halves:
+    """Set aside exactly ``share`` of each class. Adding an image draws the whole class anew.
+
+    Every class keeps an image, and one that has two or more gives up at least one, unless
+    ``share`` is 0.
+    """
+    if not share:
+        return list(samples), []
+    held: set[Sample] = set()
+    for label, group in _by_class(samples).items():
+        count = min(len(group) - 1, max(1, round(share * len(group))))
+        held.update(random.Random(label).sample(group, count))
+    return [s for s in samples if s not in held], [s for s in samples if s in held]
+
+
+def choose_split(parts: Parts, split: str, cut_test: Cut, cut_validation: Cut) -> list[Sample]:
+    """Return one of ``SPLITS``. Those that ``parts`` lacks are cut from the training images."""
+    if split.startswith("all"):
+        spared = choose_split(parts, "val", cut_test, cut_validation) if split != "all" else []
+        paths = {sample.path for sample in spared}
+        return [sample for part in parts.values() for sample in part if sample.path not in paths]
+    training, held_out = parts["train"], [parts[name] for name in ("test", "val") if name in parts]
+    training, test = (training, held_out[0]) if held_out else cut_test(training)
+    if split in ("trainval", "test"):
+        return test if split == "test" else training
+    train, val = (training, held_out[1]) if held_out[1:] else cut_validation(training)
+    return val if split == "val" else train
+
+
+def unlabelled_for(samples: list[Sample], parts: Parts, unlabelled: list[Sample]) -> list[Path]:
+    """Return the unlabelled images, except those in a group that another split holds."""
+    paths = {sample.path for sample in samples}
+    others = {s.group for part in parts.values() for s in part if s.group and s.path not in paths}
+    return [sample.path for sample in unlabelled if sample.group not in others]
+
+
+def without(samples: list[Sample], paths: Collection[str]) -> list[Sample]:
+    unwanted = set(map(Path, paths))
+    return [sample for sample in samples if sample.path not in unwanted]

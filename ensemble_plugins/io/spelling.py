@@ -1,0 +1,41 @@
+"""Class names that were typed in more than one way."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Mapping
+
+
+def _tidy(name: str) -> str:
+    """Remove the differences that cannot be seen, and a whole number's ``.0``."""
+    visible = re.sub("[\u200b\u2060\ufeff]", "", unicodedata.normalize("NFC", name))
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", " ".join(visible.split()))
+
+
+def _loosely(name: str) -> str:
+    if name.isdecimal():
+        return name.lstrip("0")
+    return name.casefold() if len(name) > 1 else name  # the letters A and a are two classes
+
+
+def one_spelling(places: Mapping[str, object]) -> dict[str, str]:
+    """Map each name to its class, given a place where each occurs.
+
+    Names that look the same are one class. Those that differ only in letter case or in leading
+    zeros may be one class or two, so they are refused.
+    """
+    spellings = defaultdict(list)
+    for name in places:
+        spellings[_tidy(name)].append(name)
+    first: dict[str, str] = {}
+    for tidy, (name, *_) in spellings.items():
+        if (other := first.setdefault(_loosely(tidy), name)) != name:
+            raise ValueError(
+                f"{other!r} ({places[other]}) and {name!r} ({places[name]}) could be one class or "
+                "two: spell them alike, or give them clearly different names"
+            )
+    return {
+        name: tidy if len(names) > 1 else name
+        for tidy, names in spellings.items()
+        for name in names
+    }

@@ -1,0 +1,162 @@
+"""What trained is never scored. A spy notes the images that each loop is really given."""
+
+import json
+import shutil
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+import ensemble_plugins
+from ensemble_plugins.classification.runner.model import TimmClassifier
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.data.contents import Contents
+from ensemble_plugins.retrieval.runner.dataset import RetrievalImages
+
+ONE_EPOCH = "--cfg-options", "train_cfg.max_epochs=1", "train_dataloader.batch_size=64"
+
+
+@pytest.fixture
+def given(monkeypatch):
+    """Return a function that takes the paths which trained, measured batch norm or were scored."""
+    paths, forward = defaultdict(set), TimmClassifier.forward
+
+    def spy(model, inputs, data_samples, mode="predict"):
+        measures = any(module.training for module in model.modules())
+        use = "trained" if mode == "loss" else "measured" if measures else "scored"
+        paths[use] |= {Path(path).relative_to(Path.cwd()) for path in data_samples["path"]}
+        return forward(model, inputs, data_samples, mode)
+
+    monkeypatch.setattr(TimmClassifier, "forward", spy)
+    return lambda use: paths.pop(use, set())
+
+
+def images_in(folder):
+    return set(Path(folder).rglob("*.*"))
+
+
+def test_copies_of_given_test_images_leave_the_training(cli, plain, given):
+    Path("split").mkdir()
+    Path("data").rename("split/train")
+    copied = {Path(f"split/train/class{n}/{number}.png") for n in range(3) for number in (0, 1)}
+    for path in copied:
+        (target := Path("split/test", *path.parts[2:])).parent.mkdir(parents=True, exist_ok=True)
+        if path.stem == "0":
+            shutil.copy(path, target)
+        else:
+            Image.open(path).save(target.with_suffix(".jpg"), quality=90)
+    options = "plain.py", "--data", "split", "--work-dir"
+    metrics = cli.json("train", *options, "run", *ONE_EPOCH)
+    assert given("trained") == images_in("split/train") - copied
+    assert given("scored") == images_in("split/test")
+    assert cli.json("test", *options, "again", "run/final.pth")["nll"] == pytest.approx(
+        metrics["nll"]
+    )
+
+    shutil.copytree("split/train", "split/test", dirs_exist_ok=True)
+    assert "every training image" in cli.error("train", *options, "other")
+
+
+def test_a_checkpoint_is_never_tested_on_what_it_trained_on(cli, plain, given, write_classes):
+    cli("train", *plain, "--work-dir", "run", *ONE_EPOCH)
+    trained, tested = given("trained"), given("scored")
+    for path in write_classes(Path("new"), classes=5, images=1).glob("class[0-2]/0.png"):
+        Image.open(path).rotate(90).save(Path("data", path.parent.name, "new.png"))
+    cli("test", *plain, "run/final.pth")
+    assert {path for path in given("scored") if path.stem != "new"} == tested
+
+    for path in images_in("data"):  # other bytes, so other splits
+        Image.open(path).save(path, compress_level=0)
+    everything = "--cfg-options", "test_dataloader.dataset.split=all"
+    cli("test", *plain, "run/final.pth", "--overwrite", *everything)
+    assert given("scored") == images_in("data") - trained
+
+    cli("train", *plain, "--work-dir", "next", *ONE_EPOCH, "load_from=run/final.pth")
+    trained |= given("trained")
+    assert given("scored").isdisjoint(trained)
+    cli("test", *plain, "next/final.pth", "--overwrite", *everything)
+    assert given("scored") == images_in("data") - trained
+
+
+def test_a_checkpoint_with_no_record_is_tested_as_its_release_cut_the_data(cli, plain, given):
+    by_order = "train_dataloader.dataset.stable_splits=False"
+    cli("train", *plain, "--work-dir", "run", *ONE_EPOCH, by_order)
+    trained, tested, content = given("trained"), given("scored"), torch.load("run/final.pth")
+    del content["meta"]["trained_on"]
+    content["meta"]["cfg"] = content["meta"]["cfg"].replace("'stable_splits': False", "'cache': 1")
+    torch.save(content, "earlier.pth")
+    cli("test", *plain, "earlier.pth")
+    assert given("scored") == tested
+    everything = "--cfg-options", "test_dataloader.dataset.split=all"
+    cli("test", *plain, "earlier.pth", "--overwrite", *everything)
+    assert given("scored") == images_in("data") - trained
+
+
+def test_a_test_folder_of_its_own_measures_and_fits_nothing(cli, plain, given):
+    for path in Path("data").glob("*/1?.png"):
+        Path("held", path.parent.name).mkdir(parents=True, exist_ok=True)
+        path.rename(Path("held", *path.parts[1:]))
+    roots = [
+        f"{loader}_dataloader.dataset.{option}"
+        for loader, root in (("train", "data"), ("test", "held"))
+        for option in (f"data_root={Path(root).resolve()}", "split=all")
+    ]
+    cli("train", "plain.py", "--work-dir", "run", *ONE_EPOCH, *roots, "ema=True", "calibrate=True")
+    trained, scored = given("trained"), given("scored")
+    assert given("measured") == trained
+    assert scored - images_in("held") == images_in("data") - trained != set()
+
+
+def test_a_tables_groups_and_splits_reach_the_run(cli, plain, given):
+    paths = sorted(images_in("data"))
+    rows = [
+        f"{p.parent.name}/{p.stem},{p.parent.name},{p.parent.name}{int(p.stem) // 3}" for p in paths
+    ]
+    Path("table.csv").write_text("\n".join(["photo,kind,group", *rows]))
+    options = "--data", "table.csv", "--work-dir", "run"
+    flags = "--columns", "path=photo,label=kind", "--images", "data"
+    metrics = cli.json("train", "plain.py", *options, *flags, *ONE_EPOCH)
+    trained, tested = (
+        {(p.parent, int(p.stem) // 3) for p in given(u)} for u in ("trained", "scored")
+    )
+    assert (len(trained | tested), trained & tested) == (15, set())
+    again = cli.json("test", "plain.py", "run/final.pth", "--data", "table.csv")
+    assert again["nll"] == pytest.approx(metrics["nll"])
+
+
+def test_a_query_cannot_find_its_own_copy(tmp_path, write_classes):
+    for path in list(write_classes(tmp_path, classes=4, images=3).rglob("*.png")):
+        shutil.copy(path, path.with_stem(f"{path.stem} (1)"))
+    assert len(RetrievalImages(str(tmp_path), "test", size=32)) == 2 * 3
+
+
+@pytest.mark.parametrize("merges", [(), ("merge.members=2", "merge.length=0.5")])
+def test_all_data_is_calibrated_on_images_that_train_only_at_the_end(cli, plain, given, merges):
+    options = "--all-data", *ONE_EPOCH, "calibrate=True", *merges
+    metrics = cli.json("train", *plain, "--work-dir", "run", *options)
+    assert given("trained") == images_in("data")
+    assert "accuracy" not in metrics
+    held, last = given("scored"), Checkpoint.read("run/stages/all_data/final.pth")
+    loader = json.loads(Path("run/settings.json").read_text())["train_dataloader"]
+    early = {path.relative_to(Path.cwd()) for path in Contents(loader).paths}
+    assert held == images_in("data") - early != set()
+    key, temperature = "network.fc.weight", metrics["calibration"]["temperature"]
+    final = Checkpoint.read("run/final.pth").state_dict[key]
+    torch.testing.assert_close(final, last.state_dict[key] / temperature)
+    assert "trained on" in cli.error("test", *plain, "run/final.pth")
+
+
+def test_a_merge_scores_nothing_that_a_member_trained_on(cli, plain, given):
+    cli("train", *plain, "--work-dir", "run", *ONE_EPOCH, "merge.members=2")
+    members = [f"run/stages/member{number}/final.pth" for number in range(2)]
+    tested = given("scored")
+    metrics = ensemble_plugins.merge(members, data="data", work_dir="merged")
+    assert given("scored") == tested
+    assert (metrics["merge"]["result"], "validation" in metrics["merge"]) == ("average", False)
+
+    ensemble_plugins.merge(members, work_dir="blind")
+    everything = "--cfg-options", "test_dataloader.dataset.split=all"
+    cli("test", *plain, "blind/final.pth", *everything)
+    assert given("scored") == tested
