@@ -15,15 +15,24 @@ from PIL import Image
 
 import ensemble_plugins
 from ensemble_plugins.cli import main
+from tests.startup.fork_server import REMOVABLE, TIMEOUT, ForkServer
 
 STARTUP = str(Path(__file__).with_name("startup"))
+CAN_FORK = sys.platform == "linux" and not torch.cuda.is_available()  # CUDA survives no fork
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or the collection after each run walks through all of the imported hosts
+    gc.set_threshold(100_000)
+    gc.freeze()
+
+
+def pytest_runtest_setup():
+    """Each run collects garbage several times. Keep it from walking what earlier tests left."""
+    gc.collect()
+    gc.freeze()
 
 
 def _quickest(job):
@@ -120,24 +129,59 @@ def demo_run(tmp_path_factory):
     return run
 
 
+@pytest.fixture
+def small_demos(request, monkeypatch):
+    """Have the demos write a quarter of their images, and return a function that writes a job's.
+
+    A test that takes ``demo_run`` is left the whole data, on which that run was trained.
+    """
+    from sklearn import datasets
+
+    from ensemble_plugins.api.jobs import job_named
+
+    if "demo_run" not in request.fixturenames:
+        digits = datasets.load_digits()
+        digits.images, digits.target = digits.images[:401], digits.target[:401]
+        monkeypatch.setattr(datasets, "load_digits", lambda: digits)
+        monkeypatch.setattr("ensemble_plugins.detection.data.demo._IMAGES_PER_FOLD", 10)
+
+    def write(job):
+        job_named(job).write_demo_data(Path("demo_data"))
+        return Path("demo_data")
+
+    return write
+
+
+def _with_startup(env):
+    return {**env, "PYTHONPATH": os.pathsep.join(filter(None, [STARTUP, env.get("PYTHONPATH")]))}
+
+
 @pytest.fixture(scope="session")
 def python():
-    """Run a new Python process, in which the modules ``without`` cannot be imported."""
+    """Run another Python process, in which the modules ``without`` cannot be imported.
 
-    def run(*arguments, without=(), status=0, env=None, **options):
+    It is forked from one that has the hosts imported. With ``fresh``, an ``env`` or one of
+    ``subprocess.run``'s other options, it starts from nothing, which takes seconds longer.
+    """
+    server = ForkServer(_with_startup(os.environ))
+
+    def run(*arguments, without=(), status=0, cwd=".", fresh=False, env=None, **options):
+        arguments = [*map(str, arguments)]
         if without:
             blocked = f"import sys; sys.modules.update(dict.fromkeys({list(without)!r}))\n"
-            arguments = ("-c", blocked + arguments[0], *arguments[1:])
-        command = [sys.executable, *map(str, arguments)]
-        env = dict(env or os.environ)
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, env.get("PYTHONPATH")]))
-        done = subprocess.run(
-            command, capture_output=True, text=True, timeout=300, env=env, **options
-        )
+            arguments = ["-c", blocked + arguments[0], *arguments[1:]]
+        forks = CAN_FORK and REMOVABLE.issuperset(without) and not (fresh or env or options)
+        env = _with_startup(env or os.environ)
+        if forks and not server.busy.locked():
+            done = server.run(arguments, without, env, cwd)
+        else:
+            options |= {"capture_output": True, "text": True, "timeout": TIMEOUT}
+            done = subprocess.run([sys.executable, *arguments], env=env, cwd=cwd, **options)
         assert done.returncode == status, done.stderr[-3000:]
         return done
 
-    return run
+    yield run
+    server.close()
 
 
 @pytest.fixture(scope="session")
@@ -156,12 +200,14 @@ def torchrun(python):
     """Run two ranks on the loopback interface."""
 
     def run(*arguments):
-        launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
-        environment = {
-            **os.environ,
-            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        }
-        return python(*launcher, "--nproc-per-node=2", *arguments, env=environment)
+        launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        if CAN_FORK:  # torchrun forks its ranks too, but only those of a script
+            launcher += ["--start-method=fork", "--run-path"]
+            if arguments[:2] == ("-m", "ensemble_plugins"):
+                arguments = Path(ensemble_plugins.__file__).with_name("__main__.py"), *arguments[2:]
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+            return python(*launcher, "--nproc-per-node=2", *arguments)
 
     return run
 

@@ -66,7 +66,7 @@ def test_the_config_snippets_of_the_command_line_page(cli, snippets, tmp_path, w
     assert b"diversity" in next(Path("run/ensemble").rglob("events.out.tfevents.*")).read_bytes()
 
 
-def test_the_backbone_occluder_and_template_snippets_train(cli, snippets, tmp_path):
+def test_the_backbone_occluder_and_template_snippets_train(cli, snippets, small_demos, tmp_path):
     config = find_config("detection/demo")
     for number, code in enumerate(c for c in snippets("mmdet.md") if c.startswith("model =")):
         base, config = config, tmp_path / f"config{number}.py"

@@ -14,7 +14,6 @@ from PIL import Image
 
 from benchmarks.suite import __main__ as suite
 from benchmarks.suite.manifest import RESULTS
-from ensemble_plugins.detection.data.demo import write_demo_data
 
 ROOT = Path(__file__).parents[1]
 LOADERS = "train_dataloader", "test_dataloader"
@@ -182,7 +181,7 @@ def mmdets_script(shell):
 
 @scene("detection/acf")
 def faces(shell):
-    write_demo_data(Path("fddb"))
+    shell.fixture("small_demos")("detection").rename("fddb")
     shutil.copyfile("fddb/originalPics/fold09_00.jpg", "photo.jpg")
     shell.run()
     assert Path("exported/acf_detector").is_dir()

@@ -5,12 +5,12 @@ import copy
 import timm
 import torch
 import torch.distributed as dist
-from ensemble_plugins.classification.components import TimmClassifier
 from pytorch_metric_learning.utils.distributed import DistributedLossWrapper
 from torch.nn.parallel import DistributedDataParallel
 
 from ensemble_plugins.classification import EnsembleTask, wrap
 from ensemble_plugins.classification.ensemble.settings import DEFAULT_DIVERSITY_WEIGHTS, OBJECTIVES
+from ensemble_plugins.classification.runner.model import TimmClassifier
 from ensemble_plugins.retrieval import BIEREmbedder, BIERLoss
 from ensemble_plugins.retrieval.runner.model import TimmEmbedder
 

@@ -12,6 +12,7 @@ from ensemble_plugins.engine.config.editing import data_roots
 from ensemble_plugins.engine.config.loading import load_config
 from ensemble_plugins.engine.runner.hooks.saving import ResumableHook
 
+pytestmark = pytest.mark.usefixtures("small_demos")
 JOBS = ["classification", "retrieval", "detection"]
 DEMOS = {job: f"{job}/demo" for job in JOBS} | {"classification": "classification/split_head_demo"}
 ON_CPU = "--device", "cpu"  # where runs repeat exactly, and two ranks need no two GPUs
@@ -102,8 +103,9 @@ main(sys.argv[1:])
 """
 
 
-def test_a_run_killed_while_saving_resumes_from_its_last_whole_checkpoint(cli, python):
-    options = "--cfg-options", "train_cfg.max_epochs=3", "checkpoint_seconds=0"
+def test_a_run_killed_while_saving_resumes_from_its_last_whole_checkpoint(cli, python, small_demos):
+    options = "--data", small_demos("classification")
+    options += "--cfg-options", "train_cfg.max_epochs=3", "checkpoint_seconds=0"
     arguments = "train", "classification/split_head_demo", *ON_CPU, *options, "--work-dir"
     python("-c", KILLED_WHILE_SAVING, *arguments, "cut", status=9)
     assert Checkpoint.read("cut/last.pth").meta["epoch"] == 1
@@ -120,8 +122,10 @@ def test_a_run_killed_while_saving_resumes_from_its_last_whole_checkpoint(cli, p
         ("retrieval", "model.loss.diversity=adversarial", "map@r"),
     ],
 )
-def test_two_ranks_train_and_count_every_test_image_once(cli, torchrun, job, option, metric):
-    options = *ON_CPU, "--cfg-options", "train_cfg.max_epochs=1", option
+def test_two_ranks_train_and_count_every_test_image_once(
+    cli, torchrun, small_demos, job, option, metric
+):
+    options = *ON_CPU, "--data", small_demos(job), "--cfg-options", "train_cfg.max_epochs=1", option
     Path(".dist_test").touch()  # where mmengine would gather the results, unshared between machines
     done = torchrun("-m", "ensemble_plugins", "train", DEMOS[job], "--work-dir", "run", *options)
     alone = cli.json("test", DEMOS[job], "run/final.pth", *options)

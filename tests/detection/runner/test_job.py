@@ -111,8 +111,8 @@ def test_a_truncated_test_image_is_named(cli, model):
     assert path.name in cli.error("test", "detection/demo", model, "--data", "data")
 
 
-def test_a_rank_without_boxes_does_not_stall_the_other(cli, torchrun, model):
-    shutil.copytree(model.parent / "data", "data")
+def test_a_rank_without_boxes_does_not_stall_the_other(cli, torchrun, small_demos):
+    small_demos("detection").rename("data")
     for fold in range(2, 9):
         listing = Path(f"data/FDDB-folds/FDDB-fold-0{fold}-ellipseList.txt")
         listing.write_text("".join(f"fold0{fold}_0{number}\n0\n" for number in range(9)))

@@ -84,7 +84,7 @@ def test_a_tie_keeps_the_configs_own_settings():
     assert search_by({"x": (1, 2)}, 3, lambda *_: 0.5)["settings"] == {}
 
 
-def test_tuning_reads_the_validation_split_and_its_choice_is_what_trains(cli):
+def test_tuning_reads_the_validation_split_and_its_choice_is_what_trains(cli, small_demos):
     options = "train_cfg.max_epochs=2", f"{LR}=1e-6", f"tune.{LR}=[0.05,0.1]"
     arguments = "compare", "classification/split_head_demo", "--seeds", 1, "--work-dir", "run"
     printed = cli(*arguments, "--tune", 2, "--cfg-options", *options)

@@ -59,10 +59,10 @@ def test_the_best_weights_of_an_epoch_before_the_stop_survive(tiny, monkeypatch)
 
 @pytest.mark.parametrize("job", ["classification", "retrieval", "detection"])
 def test_the_kept_weights_score_on_the_validation_split_as_recorded(
-    tiny, tmp_path, write_classes, demo_run, job
+    tiny, tmp_path, write_classes, small_demos, job
 ):
     data = write_classes(tmp_path / "many", classes=20, images=4)
-    data = demo_run(job) / "data" if job == "detection" else data
+    data = small_demos(job) if job == "detection" else data
     options = {"validate": True, "train_cfg.max_epochs": 2, "test_dataloader.dataset.split": "val"}
     metrics = tiny(job=job, data=data, options=options)
     record = final().meta["validation"]

@@ -98,9 +98,12 @@ def test_a_treenets_branches_merge_into_a_stock_model(cli, plain, train):
 
 @pytest.mark.parametrize(
     ("job", "option"),
-    [("retrieval", "merge.method=distil"), ("detection", "ema=True test_cfg.shares=[]")],
+    [
+        ("retrieval", "merge.method=distil train_dataloader.sampler.images=100"),
+        ("detection", "ema=True test_cfg.shares=[]"),
+    ],
 )
-def test_the_other_jobs_merge_and_have_a_ceiling(cli, job, option):
+def test_the_other_jobs_merge_and_have_a_ceiling(cli, small_demos, job, option):
     options = "train_cfg.max_epochs=1", "merge.members=2", *option.split()
     cli("compare", f"{job}/demo", "--seeds", 1, "--work-dir", "run", "--cfg-options", *options)
     comparison = json.loads(Path("run/comparison.json").read_text())
