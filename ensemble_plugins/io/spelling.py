@@ -4,25 +4,29 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping
+from decimal import Decimal
 
 
 def _tidy(name: str) -> str:
     """Remove the differences that cannot be seen, and a whole number's ``.0``."""
-    visible = re.sub("[\u200b\u2060\ufeff]", "", unicodedata.normalize("NFC", name))
+    visible = re.sub("[\0\u200b\u2060\ufeff]", "", unicodedata.normalize("NFC", name))
     return re.sub(r"^(-?\d+)\.0+$", r"\1", " ".join(visible.split()))
 
 
 def _loosely(name: str) -> str:
-    if name.isdecimal():
-        return name.lstrip("0")
-    return name.casefold() if len(name) > 1 else name  # the letters A and a are two classes
+    if re.fullmatch(r"\d+(\.\d+)?[eE][+-]\d\d", name):
+        name = f"{Decimal(name).normalize():f}"
+    if len(name) == 1 and not name.isdecimal():
+        return name  # the letters A and a are two classes
+    name = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").removesuffix(".")
+    return name.lstrip("0") if name.isdecimal() else name
 
 
 def one_spelling(places: Mapping[str, object]) -> dict[str, str]:
     """Map each name to its class, given a place where each occurs.
 
-    Names that look the same are one class. Those that differ only in letter case or in leading
-    zeros may be one class or two, so they are refused.
+    Names that look the same are one class. Those that differ only in letter case, in how a
+    number is written or in a separator may be one class or two, so they are refused.
     """
     spellings = defaultdict(list)
     for name in places:

@@ -1,6 +1,7 @@
 """The names that people give to the training, validation and test parts of a data set."""
 
 import re
+import unicodedata
 
 PARTS = ("train", "val", "test")
 SPLIT_NAMES = {
@@ -22,5 +23,5 @@ def part_named(name: str) -> str | None:
     >>> [part_named(name) for name in ("Train", "validation", "test_set", "val2017", "test tube")]
     ['train', 'val', 'test', 'val', None]
     """
-    match = _NAME.fullmatch(name.strip().lower())
+    match = _NAME.fullmatch(unicodedata.normalize("NFKC", name).strip().lower().removesuffix("."))
     return SPLIT_NAMES[match[1]] if match else None

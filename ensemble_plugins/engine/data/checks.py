@@ -20,7 +20,7 @@ from ensemble_plugins.io.progress import say
 class Digests(NamedTuple):
     images: str = ""
     records: str = ""
-    """Of each image with its label or boxes, as they were read. Empty if a data set hides them."""
+    """Of the labels or boxes, as they were read. Empty if a data set hides them."""
 
 
 def _content(paths: list[Path]) -> bytes:
@@ -28,9 +28,9 @@ def _content(paths: list[Path]) -> bytes:
 
 
 def _records(dataset: Any) -> bytes:
-    """Return a digest of all that a data set has read, but for where its files lie."""
+    """Return a digest of all that a data set has read, but for the labelled images themselves."""
     digest = hashlib.sha256(repr(getattr(dataset, "metainfo", {}).get("classes")).encode())
-    digest.update(_content([*image_paths(dataset), *getattr(dataset, "unlabelled", ())]))
+    digest.update(_content(getattr(dataset, "unlabelled", [])))
     if hasattr(dataset, "samples"):
         digest.update(repr([(s.label, s.query, s.gallery) for s in dataset.samples]).encode())
     for index in range(len(dataset)) if hasattr(dataset, "get_data_info") else ():
@@ -54,8 +54,9 @@ def _check_loaders(loaders: dict[str, Any]) -> tuple[Digests, list[str]]:
         images.update(repr((name, labels)).encode())
         inner = [dataset] if paths else [*map(build_listing, listings(loader["dataset"]))]
         records += [_records(each) if image_paths(each) else b"" for each in inner] or [b""]
-        if backgrounds := getattr(dataset, "backgrounds", None):
-            records.append(_content(backgrounds))
+        hidden = [] if paths else [path for each in inner for path in image_paths(each)]
+        if hidden := hidden + getattr(dataset, "backgrounds", []):
+            records.append(_content(hidden))
         lines.append(f"{name}: {len(paths) or len(dataset):,} images of {len(classes):,} classes")
         skipped |= dict.fromkeys(getattr(dataset, "skipped", ()))
     read = hashlib.sha256(b"".join(records)).hexdigest() if all(records) else ""
