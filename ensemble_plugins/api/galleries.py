@@ -11,7 +11,9 @@ from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.io.atomic import require_unused, staged
 from ensemble_plugins.io.digests import file_digest
 from ensemble_plugins.io.images import expand_images, require_folder
-from ensemble_plugins.retrieval.runner.checkpoints import Encoder, with_stock_normalisation
+from ensemble_plugins.retrieval.runner.checkpoints import with_stock_normalisation
+from ensemble_plugins.retrieval.runner.embedding import Embedding
+from ensemble_plugins.retrieval.runner.encoder import Encoder
 from ensemble_plugins.retrieval.search.catalogue import is_listing, read_catalogue
 from ensemble_plugins.retrieval.search.store import MODEL, Manifest, updating
 from ensemble_plugins.retrieval.search.update import Update
@@ -24,7 +26,8 @@ def embed_folder(checkpoint: Path, image_dir: Path, out: Path, device: str) -> d
     require_unused(out)
     require_folder(image_dir)
     images = expand_images([image_dir])
-    vectors = Encoder(Checkpoint.read(checkpoint), device).embed(images, progress=True)
+    encoder = Encoder(Embedding.of(Checkpoint.read(checkpoint)), device)
+    vectors = encoder.embed(images, progress=True)
     names = [path.relative_to(image_dir).as_posix() for path in images]
     with staged(out) as scratch, scratch.open("wb") as file:
         np.savez(file, vectors=vectors, paths=names, format_version=FORMAT_VERSION)
@@ -48,7 +51,7 @@ def update_index(
     """
     model_digest = file_digest(checkpoint) if checkpoint.is_file() else ""
     trained = Checkpoint.read(checkpoint)
-    embed = partial(Encoder(trained, device).embed, progress=True)
+    embed = partial(Encoder(Embedding.of(trained), device).embed, progress=True)
     if not image_dir.is_file():
         require_folder(image_dir)
     with updating(index_dir) as old:

@@ -25,6 +25,9 @@ def merge(
     work_dir: str | Path,
     data: str | Path | None = None,
     config: str | Path | None = None,
+    model: str | None = None,
+    labels: str | Path | Sequence[str] | None = None,
+    model_kwargs: Mapping[str, Any] | None = None,
     method: str = "auto",
     cfg_options: Options = (),
     classes: str | None = None,
@@ -37,11 +40,12 @@ def merge(
 
     With ``data`` whose validation images none of them trained on, the result is at least as good
     on those as the best of them.
+    ``model``, ``labels`` and ``model_kwargs`` describe state dicts, as they do for ``load``.
     """
     from mmengine import Config
 
     from ensemble_plugins.api.jobs import job_named
-    from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+    from ensemble_plugins.api.sources import open_checkpoint
     from ensemble_plugins.engine.config.editing import set_data_root
     from ensemble_plugins.engine.config.errors import config_errors
     from ensemble_plugins.engine.config.loading import apply_options, load_config
@@ -65,13 +69,13 @@ def merge(
     folder, device, data = Path(work_dir), choose_device(device), Path(data) if data else None
     check_member_count(len(checkpoints), least=1)
     with left_as_it_was(), naming_full_disk(folder):
-        read = [Checkpoint.read(path) for path in checkpoints]
+        read = [open_checkpoint(Path(path), model, labels, model_kwargs) for path in checkpoints]
         recipe = load_config(str(config), cfg_options) if config else None
         jobs = [job_of(item.content, item.config) or (recipe and recipe.job) for item in read]
         wanted = str(recipe.job if recipe else jobs[0])
         for item, name in zip(read, jobs, strict=True):
             if not name:
-                raise ValueError(f"{item.path} does not say which model it is: pass --config")
+                raise ValueError(f"{item.path} does not say which model it is: pass --model")
             if name != wanted:
                 raise ValueError(f"{item.path} is a {name} model: merge it apart from {wanted}")
         job = job_named(wanted)

@@ -3,33 +3,40 @@
 import logging
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from PIL import Image
 
 from ensemble_plugins.api.jobs import job_named
+from ensemble_plugins.api.sources import Labels, open_checkpoint, open_model
 from ensemble_plugins.core.checks import check_count
-from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.deploy.predictions import Predictor, is_finite, shortlisted
+from ensemble_plugins.io.arrays import pictures_in
 from ensemble_plugins.io.images import Levels, expand_images, read_image, upright_rgb
 from ensemble_plugins.io.progress import track
 
-Picture = str | PathLike[str] | Image.Image
+Picture = str | PathLike[str] | Image.Image | np.ndarray | torch.Tensor
 
 
 def _expanded(images: Picture | Iterable[Picture]) -> list[Path | Image.Image]:
     skipped: list[str] = []
     expanded: list[Path | Image.Image] = []
-    for image in [images] if isinstance(images, str | PathLike | Image.Image) else images:
+    is_one = isinstance(images, str | PathLike | Image.Image | np.ndarray | torch.Tensor)
+    items: Any = [images] if is_one else images
+    for image in items:
         if isinstance(image, Image.Image):
             expanded.append(image)
+        elif isinstance(image, np.ndarray | torch.Tensor):
+            expanded += pictures_in(image)
         elif isinstance(image, str | PathLike):
             expanded += expand_images([Path(image)], skipped)
         else:
-            raise TypeError(f"give paths or PIL images, not a {type(image).__name__}")
+            raise TypeError(f"give paths, PIL images or arrays, not a {type(image).__name__}")
     for line in skipped:
         warnings.warn(f"skipped {line}", stacklevel=1)
     return expanded
@@ -52,7 +59,8 @@ class Model:
         """Return the record that the ``predict`` command prints for each image.
 
         Args:
-            images: files, folders and PIL images. The ``path`` of a PIL image's record is None.
+            images: files, folders, PIL images, and arrays or tensors of one RGB or grey image or
+                of a batch. The record of anything but a file has None as its ``path``.
             top_k: how many of the best classes to list under ``top``, or of the boxes to keep.
             threshold: the lowest score to report. A ``label`` that scores less becomes None.
         """
@@ -94,33 +102,56 @@ class Model:
         return record
 
 
-def load(source: str | Path, *, device: str | None = None) -> Model:
-    """Open a checkpoint or an export's folder, on ``device`` or else on a GPU if there is one."""
+def load(
+    source: str | Path,
+    *,
+    model: str | None = None,
+    labels: Labels = None,
+    model_kwargs: Mapping[str, Any] | None = None,
+    device: str | None = None,
+) -> Model:
+    """Open a checkpoint, an export's folder or a state dict, without running any code from it.
+
+    Args:
+        source: the file or folder.
+        model: for a state dict, the name of its timm model.
+        labels: a classifier's classes in order, as a list or as a file with one on each line.
+        model_kwargs: for a state dict, its preprocessing and any keywords of its timm model.
+        device: by default a GPU when there is one.
+    """
     from ensemble_plugins.engine.deploy.export import read_description
     from ensemble_plugins.engine.runner.devices import choose_device
     from ensemble_plugins.engine.runner.process import left_as_it_was
 
-    path, device = Path(source), choose_device(device)
+    device = choose_device(device)
     with left_as_it_was():
-        if path.is_dir():
-            description = read_description(path)
-            job, levels = description["job"], description.get("levels")
-            return Model(path, job, job_named(job).predictor(path, device), levels)
-        trained = Checkpoint.read(path)
-        predictor = job_named(trained.job).predictor(trained, device)
-        return Model(path, trained.job, predictor, trained.levels)
+        job, opened = open_model(Path(source), model, labels, model_kwargs)
+        levels = (
+            read_description(opened).get("levels") if isinstance(opened, Path) else opened.levels
+        )
+        return Model(Path(source), job, job_named(job).predictor(opened, device), levels)
 
 
 def export(
-    checkpoint: str | Path, out_dir: str | Path, *, onnx: bool = False, onnx_boxes: bool = False
+    checkpoint: str | Path,
+    out_dir: str | Path,
+    *,
+    model: str | None = None,
+    labels: Labels = None,
+    model_kwargs: Mapping[str, Any] | None = None,
+    onnx: bool = False,
+    onnx_boxes: bool = False,
 ) -> dict[str, Any]:
-    """Write a model that runs without this package, and return its ``export.json``."""
+    """Write a model that runs without this package, and return its ``export.json``.
+
+    ``model``, ``labels`` and ``model_kwargs`` describe a state dict, as they do for ``load``.
+    """
     from ensemble_plugins.engine.deploy.export import export
     from ensemble_plugins.engine.runner.process import left_as_it_was
 
     logger = logging.getLogger("torch.onnx")
     with left_as_it_was():
         logger.setLevel(logging.ERROR)
-        trained = Checkpoint.read(checkpoint)
+        trained = open_checkpoint(Path(checkpoint), model, labels, model_kwargs)
         job = job_named(trained.job)
         return export(job, trained, Path(out_dir), onnx=onnx, onnx_boxes=onnx_boxes)

@@ -3,7 +3,7 @@
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, redirect_stdout
 from importlib import import_module
 from pathlib import Path
@@ -36,6 +36,10 @@ def _call(function: str, args: Namespace) -> Any:
         return call(**flags | {"device": _device(args)})
 
 
+def _flags(args: Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names}
+
+
 def _hosts_aside() -> AbstractContextManager[Any]:
     """Keep standard output for the result. pycocotools, for one, prints as it works."""
     return redirect_stdout(sys.stderr)
@@ -52,13 +56,18 @@ def _print_result(result: dict[str, Any], written: Path | None = None) -> None:
             print(f"Results are in {written}", file=sys.stderr)
 
 
-def _print_records(
+def _print_lines(records: Iterable[dict[str, Any]]) -> None:
+    for record in records:
+        print(to_json(record))
+
+
+def _drawn(
     records: Iterable[dict[str, Any]], folder: Path | None, draw: Callable[[Any, Path], None]
-) -> None:
+) -> Iterator[dict[str, Any]]:
     if folder:
         require_unused(folder)
     for number, record in enumerate(records):
-        print(to_json(record))
+        yield record
         if folder:  # numbered, since images in different folders can share a name
             draw(record, folder / f"{number:05d}_{Path(record['path']).stem}.png")
 
@@ -96,22 +105,27 @@ def export(args: Namespace) -> None:
     from ensemble_plugins.api import models
 
     with _hosts_aside():
-        description = models.export(
-            args.checkpoint, args.out_dir, onnx=args.onnx, onnx_boxes=args.onnx_boxes
-        )
+        options = _flags(args, "model", "labels", "model_kwargs", "onnx", "onnx_boxes")
+        description = models.export(args.checkpoint, args.out_dir, **options)
     _print_result(description, args.out_dir)
 
 
 def predict(args: Namespace) -> None:
     from ensemble_plugins.api.models import load
     from ensemble_plugins.engine.deploy.pictures import draw_prediction
+    from ensemble_plugins.engine.deploy.tables import write_csv
 
     with _hosts_aside():
-        model = load(args.checkpoint, device=_device(args))
+        options = _flags(args, "model", "labels", "model_kwargs")
+        model = load(args.checkpoint, device=_device(args), **options)
     if args.draw and model.job == "retrieval":
         raise ValueError(f"{args.checkpoint} gives vectors: draw its neighbours with `search`")
     records = model.stream(args.images, top_k=args.top_k, threshold=args.threshold, progress=True)
-    _print_records(records, args.draw, draw_prediction)
+    records = _drawn(records, args.draw, draw_prediction)
+    if args.format == "csv":
+        write_csv(records, sys.stdout, args.top_k)
+    else:
+        _print_lines(records)
 
 
 def embed(args: Namespace) -> None:
@@ -143,7 +157,7 @@ def search(args: Namespace) -> None:
     paths = expand_images(args.images)
     gallery = Gallery(args.index_dir, device=_device(args), params=args.params)
     records = gallery.search(paths, args.k, progress=True)
-    _print_records(records, args.draw, draw_neighbours)
+    _print_lines(_drawn(records, args.draw, draw_neighbours))
 
 
 def score(args: Namespace) -> None:

@@ -1,6 +1,7 @@
 """The arguments of every command."""
 
 import argparse
+import ast
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,12 +16,41 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
 
 
+class _Keywords(argparse.Action):
+    """Reads ``KEY=VALUE`` as timm's scripts do: as a Python literal, or else as text."""
+
+    def __call__(self, parser: Any, args: Any, words: Any, *_: Any) -> None:
+        keywords = getattr(args, self.dest) or {}
+        for key, equals, text in (word.partition("=") for word in words):
+            if not equals:
+                parser.error(f"{self.option_strings[0]} takes KEY=VALUE, got {key!r}")
+            try:
+                keywords[key] = ast.literal_eval(text)
+            except (SyntaxError, ValueError):
+                keywords[key] = text
+        setattr(args, self.dest, keywords)
+
+
 def _add_classes(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--classes",
         choices=("top", "leaf"),
         help="in nested folders, a class is a top folder or one that holds images",
     )
+
+
+def _add_own_model(parser: argparse.ArgumentParser, *, labels: bool = True) -> None:
+    add = parser.add_argument_group("for a state dict from your own training loop").add_argument
+    add("--model", metavar="NAME", help="the timm model that it belongs to")
+    add(
+        "--model-kwargs",
+        nargs="+",
+        action=_Keywords,
+        metavar="K=V",
+        help="its preprocessing (img_size, mean, std, crop_pct, interpolation) and timm's keywords",
+    )
+    if labels:
+        add("--labels", type=Path, metavar="FILE", help="its classes in order, one on each line")
 
 
 def _add_config_changes(parser: argparse.ArgumentParser) -> None:
@@ -97,7 +127,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("checkpoints", type=Path, nargs="+", metavar="CHECKPOINT")
     add("--work-dir", type=Path, required=True, metavar="DIR", help="for results")
     add("--data", type=Path, metavar="DIR", help="the data set (default: average uniformly)")
-    add("--config", help="says which model a bare state dict belongs to")
+    add("--config", help="the recipe for distilling, and the model of a state dict")
+    _add_own_model(merge)
     add("--method", choices=("auto", "average", "distil"), default="auto", help="default: auto")
     _add_config_changes(merge)
     add("--overwrite", action="store_true", help="replace earlier results")
@@ -105,18 +136,23 @@ def build_parser() -> argparse.ArgumentParser:
     export = command("export", "write a model that runs without this package", computes=False)
     export.add_argument("checkpoint", type=Path)
     export.add_argument("out_dir", type=Path, help="a new or empty folder")
+    _add_own_model(export)
     onnx = export.add_mutually_exclusive_group()
     onnx.add_argument("--onnx", action="store_true", help="also write and check model.onnx")
     onnx.add_argument(
         "--onnx-boxes", action="store_true", help="a detector's model.onnx, from image to boxes"
     )
 
-    predict = command("predict", "print each image's label, boxes or vector as a line of JSON")
-    predict.add_argument("checkpoint", type=Path, help="a checkpoint, or an export's folder")
+    predict = command("predict", "print each image's label, boxes or vector")
+    predict.add_argument("checkpoint", type=Path, help="a checkpoint, an export or a state dict")
     predict.add_argument("images", type=Path, nargs="+", metavar="IMAGE_OR_DIR")
     predict.add_argument("--top-k", type=int, metavar="K", help="give the K best classes or boxes")
     predict.add_argument("--threshold", type=float, metavar="S", help="drop what scores below S")
     predict.add_argument("--draw", type=Path, metavar="DIR", help="a new folder for pictures")
+    predict.add_argument(
+        "--format", choices=("json", "csv"), default="json", help="default: lines of JSON"
+    )
+    _add_own_model(predict)
 
     embed = command("embed", "write the vectors of a folder's images")
     embed.add_argument("checkpoint", type=Path)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from matplotlib.figure import Figure
 from mmengine import Config
@@ -14,6 +14,9 @@ from ensemble_plugins.engine.config.stored import described
 from ensemble_plugins.engine.data.framing import FRAMING
 from ensemble_plugins.engine.deploy.predictions import Predictor
 from ensemble_plugins.teachers.teacher import Teacher
+
+if TYPE_CHECKING:  # it imports timm, which detection does without
+    from ensemble_plugins.engine.checkpoints.own_model import OwnModel
 
 Loader = dict[str, Any]
 """The settings of a data loader, as under a config's ``train_dataloader``."""
@@ -74,6 +77,10 @@ class Job(ABC):
             self.configure(config, None)
         return described(checkpoint, config, checkpoint.state_dict, dataset_meta={"classes": []})
 
+    def from_own_model(self, own: "OwnModel") -> Checkpoint:
+        """Return a user's state dict as a checkpoint that predicts, exports and merges."""
+        raise NotImplementedError
+
     def student_config(self, config: Config, member: Checkpoint) -> Config:
         """Return the config that goes on training ``member`` on the data of ``config``."""
         config = Config({**config.to_dict(), "model": member.config["model"], "load_from": None})
@@ -125,6 +132,10 @@ class Job(ABC):
     @abstractmethod
     def export(self, checkpoint: Checkpoint, folder: Path) -> float:
         """Write what the host loads, load it back, and return the largest change in output."""
+
+    def onnx_description(self, checkpoint: Checkpoint) -> tuple[list[str] | None, dict[str, Any]]:
+        """Return the names of the ONNX model's outputs, and the entries of its metadata."""
+        return None, {"classes": checkpoint.classes}
 
     def export_boxes(self, checkpoint: Checkpoint, path: Path) -> float:
         """Write an ONNX model from an image to boxes, and return how far it is from ours."""

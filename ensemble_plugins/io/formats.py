@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 JOBS = ("classification", "retrieval", "detection")
+EMBEDDING = "embedding_description"
+"""The entry that says how to rebuild an embedding network which has no config."""
 # Where trainers keep the weights, the preferred ones first.
 _WEIGHTS_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model")
 # Parts of a user's module that serve its training alone.
@@ -28,7 +30,7 @@ def job_of(content: dict[str, Any], config: dict[str, Any]) -> str | None:
         return "detection"
     if "arch" in content:  # from timm's train.py
         return "classification"
-    return "retrieval" if is_bare_embedder(content) else None
+    return "retrieval" if is_bare_embedder(content) or EMBEDDING in content else None
 
 
 def all_tensors(content: Mapping[Any, Any], prefix: str = "") -> dict[str, Tensor]:

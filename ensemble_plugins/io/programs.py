@@ -150,7 +150,7 @@ class Program(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         values: dict[str, Any] = dict(zip(self.weight_names, self._buffers.values(), strict=True))
-        values[self.input_name] = inputs
+        values[self.input_name] = inputs.contiguous()  # as it was traced
         for function, given, outputs, spent in self.steps:
             arguments = [(item, _value(item["arg"], values, inputs.device)) for item in given]
             result = function(

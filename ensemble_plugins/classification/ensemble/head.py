@@ -34,6 +34,11 @@ class Request:
     answer: Any = None
 
 
+def _note_settings(head: Any, _state: Any, _prefix: str, metadata: dict[str, Any]) -> None:
+    """Keep a bare state dict from being exported as a stock model that computes something else."""
+    metadata["ensemble_plugins"] = {"why_not_foldable": head.settings.why_not_foldable}
+
+
 class EnsembleHead(nn.Module):
     """Holds the settings, and every weight that the stock model lacks."""
 
@@ -44,6 +49,7 @@ class EnsembleHead(nn.Module):
         self.request: Request | None = None
         self.reading: Reading | None = None
         self.warned = False
+        self.register_state_dict_post_hook(_note_settings)
         self.branches = Branches()
         if settings.branch_after and settings.members > 1:
             self.branches = grow_branches(

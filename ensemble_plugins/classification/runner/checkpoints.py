@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import timm
 from timm.data import resolve_data_config
 
@@ -11,6 +12,7 @@ from ensemble_plugins.classification.ensemble.task import ensemble_weights
 from ensemble_plugins.classification.runner.model import TimmClassifier
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.runner.networks import create_network, without_sources
+from ensemble_plugins.io.formats import weights_of
 
 
 @dataclass
@@ -42,25 +44,32 @@ def _from_runner(checkpoint: Checkpoint) -> Trained:
 
 def _from_timm(checkpoint: Checkpoint) -> Trained:
     content = checkpoint.content
-    args = vars(content["args"]) if "args" in content else {}
+    args = getattr(content.get("args"), "__dict__", {})
     channels = args.get("in_chans") or (args.get("input_size") or [None])[0]
     kwargs = {"num_classes": args.get("num_classes"), "in_chans": channels}
     kwargs |= {"global_pool": args.get("gp"), **without_sources(args)["model_kwargs"]}
     size = tuple(args["input_size"][1:]) if args.get("input_size") else args.get("img_size")
     network = create_network(args.get("model", content["arch"]), False, image_size=size, **kwargs)
     suffix = "_ema" if "state_dict_ema" in content else ""  # what train.py ranks checkpoints by
-    weights = content[f"state_dict{suffix}"]
+    weights = weights_of(content)
     if task_state := content.get(f"task_state{suffix}"):
         weights = {**ensemble_weights(task_state), **weights}
     checkpoint.load_into(network, weights)
-    classes = [str(number) for number in range(network.num_classes)]  # train.py stores no names
+    # train.py stores no names, so they are numbers unless the user gave some.
+    classes = checkpoint.classes or [str(number) for number in range(network.num_classes)]
+    if len(classes) != network.num_classes:
+        raise ValueError(
+            f"{checkpoint.path} has {network.num_classes:,} classes, and --labels names "
+            f"{len(classes):,}: list each class on a line of its own, in the order of training"
+        )
     return Trained(network, classes, resolve_data_config(args, model=network))
 
 
 def load_exported(folder: Path) -> Trained:
-    """Load an export as a user of stock timm does."""
+    """Load an export from its safetensors alone. timm would also try files that are pickled."""
     try:
-        network = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+        network = timm.create_model(f"local-dir:{folder}").eval()
+        network.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
     except Exception as error:  # timm, json and safetensors each have their own
         raise ValueError(f"cannot open the export {folder} ({error}): export again") from error
     classes = network.pretrained_cfg["label_names"]

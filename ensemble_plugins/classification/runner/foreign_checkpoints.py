@@ -1,5 +1,6 @@
 """Describing a checkpoint of timm's ``train.py``, or a bare state dict, as one of ours."""
 
+from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,11 +15,12 @@ from ensemble_plugins.classification.runner.checkpoints import load_trained
 from ensemble_plugins.classification.runner.model import follow_pretrained_config
 from ensemble_plugins.core.averaging import State
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.checkpoints.own_model import OwnModel
 from ensemble_plugins.engine.config.editing import overridden
 from ensemble_plugins.engine.config.loading import load_config
 from ensemble_plugins.engine.config.stored import described
 from ensemble_plugins.engine.runner.networks import create_network, without_sources
-from ensemble_plugins.io.formats import weights_of
+from ensemble_plugins.io.formats import below, network_prefix, weights_of
 
 _RECIPE = "classification/distilled_resnet18"
 
@@ -32,7 +34,8 @@ def _optimiser(args: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_timm(checkpoint: Checkpoint, config: Config | None, classes: Sequence[str]) -> Checkpoint:
-    trained, args = load_trained(checkpoint), vars(checkpoint.content.get("args", object))
+    trained = load_trained(checkpoint)
+    args = getattr(checkpoint.content.get("args"), "__dict__", {})
     network, images = trained.network, trained.data_config
     if is_ensemble(network):
         network = extract_branch(network)
@@ -60,21 +63,23 @@ def _from_timm(checkpoint: Checkpoint, config: Config | None, classes: Sequence[
     loaders = {f"{stage}_dataloader": {"dataset": dataset} for stage in ("train", "test")}
     config = overridden(config, {"model": {**model, "ensemble": None}, **loaders})
     config.model.model_kwargs = {**kwargs, "pretrained_cfg_overlay": scaling}
-    if args.get("class_map") and classes:
+    if args.get("class_map") and classes and not checkpoint.classes:
         raise ValueError(
             f"{checkpoint.path} was trained with --class-map, and does not store the order of its "
-            "classes: merge it without --data"
+            "classes: give that file as --labels"
         )
     # timm orders the classes by the names of their innermost folders.
-    names = sorted(classes, key=lambda name: natural_key(name.split("/")[-1])) or trained.classes
+    names = sorted(classes, key=lambda name: natural_key(name.split("/")[-1]))
+    names = checkpoint.classes or names or trained.classes
     preprocessing = {**scaling, "crop_mode": images["crop_mode"]}
     return _ours(checkpoint, config, network.state_dict(), names, preprocessing=preprocessing)
 
 
 def _from_state_dict(checkpoint: Checkpoint, config: Config, classes: Sequence[str]) -> Checkpoint:
-    state = {k.removeprefix("network."): v for k, v in weights_of(checkpoint.content).items()}
     size, model = config.test_dataloader.dataset.size, without_sources(config.model)
     network = create_network(model["name"], False, image_size=size, **model["model_kwargs"])
+    weights = weights_of(checkpoint.content)
+    state = below(weights, network_prefix(weights, network.state_dict()))
     layer = network.pretrained_cfg["classifier"]
     weight = state.get(f"{layer if isinstance(layer, str) else layer[0]}.weight")
     if weight is None:
@@ -84,7 +89,8 @@ def _from_state_dict(checkpoint: Checkpoint, config: Config, classes: Sequence[s
     if not any(key.startswith("ensemble.") for key in state):
         config.model.ensemble = None
     follow_pretrained_config(config)
-    return _ours(checkpoint, config, state, classes or [*map(str, range(len(weight)))])
+    names = checkpoint.classes or classes or [*map(str, range(len(weight)))]
+    return _ours(checkpoint, config, state, names)
 
 
 def _ours(
@@ -99,11 +105,30 @@ def _ours(
     return described(checkpoint, config, weights, dataset_meta={"classes": list(classes)}, **meta)
 
 
+def from_own_model(own: OwnModel) -> Checkpoint:
+    """Return the stock model in a state dict, laid out as timm's ``train.py`` would save it."""
+    parts = {part for key in own.others for part in key.split(".")}
+    if own.notes.get("why_not_foldable") or ("branches" in parts and "gate" not in parts):
+        reason = own.notes.get("why_not_foldable") or "save one branch, from extract_branch"
+        raise ValueError(f"{own.path} is no stock {own.name}: {reason}")
+    weights, layer = dict(own.weights), own.linear_after()
+    if bool(layer) == bool(own.kwargs["num_classes"]):
+        raise ValueError(f"{own.path} has {'two classifiers' if layer else 'no classifier'}")
+    if layer:
+        layer.setdefault("bias", layer["weight"].new_zeros(len(layer["weight"])))
+        weights |= {f"{own.classifier}.{kind}": value for kind, value in layer.items()}
+    last = weights[f"{own.classifier}.weight"]
+    kwargs = {k: v for k, v in own.kwargs.items() if k not in ("num_classes", "in_chans")}
+    pooling = kwargs.pop("global_pool", None)
+    args = Namespace(num_classes=len(last), gp=pooling, model_kwargs=kwargs, **own.data_config)
+    return Checkpoint(own.path, {"arch": own.name, "args": args, "state_dict": weights})
+
+
 def import_checkpoint(
     checkpoint: Checkpoint, config: Config | None, classes: Sequence[str]
 ) -> Checkpoint:
     if "arch" in checkpoint.content:
         return _from_timm(checkpoint, config, classes)
     if config is None:
-        raise ValueError(f"{checkpoint.path} does not say which model it belongs to: pass --config")
+        raise ValueError(f"{checkpoint.path} does not say which model it belongs to: pass --model")
     return _from_state_dict(checkpoint, config, classes)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import timm
 import torch
 from mmengine import Config
 from PIL import Image
@@ -24,7 +25,10 @@ from ensemble_plugins.classification.runner.checkpoints import (
 )
 from ensemble_plugins.classification.runner.class_order import with_checked_classes
 from ensemble_plugins.classification.runner.config import configure
-from ensemble_plugins.classification.runner.foreign_checkpoints import import_checkpoint
+from ensemble_plugins.classification.runner.foreign_checkpoints import (
+    from_own_model,
+    import_checkpoint,
+)
 from ensemble_plugins.classification.runner.pictures import pictures
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.data.images import write_digits
@@ -43,6 +47,7 @@ class ClassificationJob(TimmJob):
     config_keys = TimmJob.config_keys | {"calibrate"}
 
     load_model = staticmethod(load_model)
+    from_own_model = staticmethod(from_own_model)
     calibrate = staticmethod(rewriting.calibrate)
     without_branches = staticmethod(rewriting.without_branches)
     split_branches = staticmethod(rewriting.split_branches)
@@ -97,14 +102,16 @@ class ClassificationJob(TimmJob):
         save_config_for_hf(stock, folder / "config.json", labels, data_config=trained.data_config)
         # safetensors' own writer hides why a write failed.
         (folder / "model.safetensors").write_bytes(safetensors.torch.save(stock.state_dict()))
-        loaded = load_exported(folder).network
+        loaded = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()  # as a user does
         images = torch.randn(2, *trained.data_config["input_size"])
         difference = largest_difference(trained.network(images), loaded(images))
-        if (
-            stock.pretrained_cfg["architecture"] in cifar_models.default_cfgs
-        ):  # stock timm lacks them
+        if stock.pretrained_cfg["architecture"] in cifar_models.default_cfgs:  # timm lacks them
             difference = max(write_program(stock, images, folder), difference)
         return difference
+
+    def onnx_description(self, checkpoint: Checkpoint) -> tuple[list[str], dict[str, Any]]:
+        trained = load_trained(checkpoint)
+        return ["logits"], {"classes": trained.classes, "preprocessing": trained.data_config}
 
     def predictor(self, source: Checkpoint | Path, device: str) -> Predictor:
         trained = load_exported(source) if isinstance(source, Path) else load_trained(source)

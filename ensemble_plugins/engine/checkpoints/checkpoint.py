@@ -73,7 +73,8 @@ class Checkpoint:
 
     @property
     def meta(self) -> dict[str, Any]:
-        return self.content.get("meta", {})
+        meta = self.content.get("meta")
+        return meta if isinstance(meta, dict) else {}
 
     @property
     def state_dict(self) -> dict[str, Tensor]:
@@ -120,8 +121,8 @@ class Checkpoint:
         if job := job_of(self.content, self.config):
             return job
         raise ValueError(
-            f"{self.path} does not say which model it belongs to: give a checkpoint from "
-            "`ensemble-plugins train`, timm's or mmdet's train.py, or a BIEREmbedder's state dict"
+            f"{self.path} does not say which model it belongs to: name its timm model, as in "
+            "--model resnet18"
         )
 
     def load_into(self, model: nn.Module, state_dict: dict[str, Tensor] | None = None) -> None:
@@ -133,7 +134,7 @@ class Checkpoint:
             reason = str(error).splitlines()[-1].strip()[:200]
             raise ValueError(
                 f"{self.path} does not fit the model ({reason}): "
-                "use the config and options that it was trained with"
+                "use the model and the options that it was trained with"
             ) from error
         if bad := non_finite(model.state_dict()) - by_design:
             raise ValueError(

@@ -16,7 +16,7 @@ from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.deploy.portable import follow_input_device
 from ensemble_plugins.engine.deploy.predictions import record_difference
 from ensemble_plugins.engine.job import Job
-from ensemble_plugins.io.atomic import require_unused, staged, write_json
+from ensemble_plugins.io.atomic import require_unused, staged, to_json, write_json
 from ensemble_plugins.io.digests import file_digest
 from ensemble_plugins.io.formats import JOBS, is_bare_embedder
 from ensemble_plugins.io.images import read_image
@@ -43,6 +43,8 @@ def write_program(network: nn.Module, inputs: Tensor, folder: Path) -> float:
     shapes = ({0: torch.export.Dim.AUTO},)
     program = torch.export.export(network, (inputs,), dynamic_shapes=shapes)
     follow_input_device(program)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # which names folders of this machine
     torch.export.save(program, buffer := io.BytesIO())  # on a full disk, torch's writer aborts
     (folder / "model.pt2").write_bytes(buffer.getbuffer())
     inputs = _other_batch(inputs)
@@ -50,19 +52,26 @@ def write_program(network: nn.Module, inputs: Tensor, folder: Path) -> float:
     return largest_difference(network(inputs), loaded(inputs))
 
 
-def _export_onnx(network: nn.Module, inputs: Tensor, path: Path) -> float:
+def _export_onnx(job: Job, checkpoint: Checkpoint, path: Path) -> float:
     import onnxruntime
 
-    torch.onnx.export(
+    network, inputs = job.deployed(checkpoint)
+    outputs, facts = job.onnx_description(checkpoint)
+    facts |= {"levels": checkpoint.levels} if checkpoint.levels else {}
+    program = torch.onnx.export(
         network,
         (inputs,),
-        path,
         input_names=["input"],
+        output_names=outputs,
         dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
         dynamo=True,
-        external_data=False,
         verbose=False,
     )
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, which name folders of this machine
+    program.model.metadata_props.update({key: to_json(value) for key, value in facts.items()})
+    program.save(path, external_data=False)
     inputs = _other_batch(inputs)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     return largest_difference(network(inputs), session.run(None, {"input": inputs.numpy()}))
@@ -139,7 +148,7 @@ def export(
         differences = {"host": job.export(checkpoint, scratch)}
         _require_close(differences, checkpoint)
         if onnx:
-            differences["onnx"] = _export_onnx(*job.deployed(checkpoint), scratch / "model.onnx")
+            differences["onnx"] = _export_onnx(job, checkpoint, scratch / "model.onnx")
         elif onnx_boxes:
             differences["onnx"] = job.export_boxes(checkpoint, scratch / "model.onnx")
         files = sorted(path for path in scratch.iterdir() if path.is_file())

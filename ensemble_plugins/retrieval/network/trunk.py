@@ -102,6 +102,8 @@ class MultiDepthTrunk(nn.Module):
         if not hasattr(backbone, "forward_head") or backbone.num_classes:
             raise ValueError("the backbone must be a timm model, created with num_classes=0")
         self.backbone, self.layers = backbone, _layer_names(backbone, depths)
+        self.pooling = pooling
+        self.register_state_dict_post_hook(_note_settings)
         with _evaluating(backbone):
             maps = self._maps(_noise_for(backbone, image_size))
             if not isinstance(depths, Sequence):
@@ -160,6 +162,11 @@ class MultiDepthTrunk(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return torch.cat(self._pooled(self._maps(images)), dim=1)
+
+
+def _note_settings(trunk: Any, _state: Any, _prefix: str, metadata: dict[str, Any]) -> None:
+    """Let a bare state dict be exported, without changing its keys."""
+    metadata["ensemble_plugins"] = {"depths": list(trunk.layers), "pooling": trunk.pooling}
 
 
 def _by_image(values: Tensor, last: Any) -> Tensor:

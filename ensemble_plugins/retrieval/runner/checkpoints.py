@@ -1,23 +1,11 @@
 """An embedding model rebuilt from a checkpoint."""
 
-import threading
-from collections.abc import Sequence
-from pathlib import Path
-
-import numpy as np
 import torch
-from PIL import Image
 
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
-from ensemble_plugins.engine.data.images import image_transform
 from ensemble_plugins.engine.runner.networks import without_sources
-from ensemble_plugins.io.images import read_image, upright_rgb
-from ensemble_plugins.io.parallel import in_threads
-from ensemble_plugins.io.progress import track
 from ensemble_plugins.retrieval.network.embedder import BIEREmbedder
 from ensemble_plugins.retrieval.runner.model import TimmEmbedder
-
-_BATCH_SIZE = 32
 
 
 def load_embedder(checkpoint: Checkpoint) -> BIEREmbedder:
@@ -33,7 +21,7 @@ def load_model(checkpoint: Checkpoint) -> TimmEmbedder:
     if checkpoint.job != "retrieval" or not checkpoint.config:
         raise ValueError(
             f"{checkpoint.path} cannot embed images: "
-            "give the final.pth of `ensemble-plugins train` with a retrieval config"
+            "give a model that was trained for retrieval, or its trunk with --model"
         )
     trained = checkpoint.config["model"]
     settings = without_sources(trained)
@@ -57,42 +45,3 @@ def with_stock_normalisation(checkpoint: Checkpoint) -> Checkpoint | None:
     stock = Checkpoint(checkpoint.path, {"state_dict": checkpoint.state_dict})
     stock.config = {**checkpoint.config, "model": {**model, "model_kwargs": kwargs}}
     return stock
-
-
-def require_finite(vectors: np.ndarray, model: Path, images: Sequence[Path | Image.Image]) -> None:
-    broken = np.flatnonzero(~np.isfinite(vectors).all(1))
-    if len(broken):
-        image = images[broken[0]]
-        raise ValueError(
-            f"{model} gives NaN or infinity for {image if isinstance(image, Path) else 'an image'}"
-            ": its training diverged, so train again at a lower rate"
-        )
-
-
-class Encoder:
-    """A checkpoint's network behind the preprocessing of its test. Threads may share one."""
-
-    def __init__(self, checkpoint: Checkpoint, device: str) -> None:
-        model = load_model(checkpoint).to(device)
-        self.path, self.device = checkpoint.path, torch.device(device)
-        self.network, self.scale = model.network(), model.data_preprocessor.scale
-        self.transform, self.levels = image_transform(**checkpoint.resizing), checkpoint.levels
-        self._running = threading.Lock()  # the trunk collects its maps with hooks on shared layers
-
-    def _prepare(self, image: Path | Image.Image) -> torch.Tensor:
-        read = read_image(image, self.levels) if isinstance(image, Path) else None
-        return self.transform(read or upright_rgb(image, self.levels))  # type: ignore[arg-type]
-
-    @torch.no_grad()
-    def _embed_batch(self, images: Sequence[Path | Image.Image]) -> np.ndarray:
-        inputs = self.scale(torch.stack([*in_threads(self._prepare, images)]))
-        with self._running, torch.autocast(self.device.type, enabled=False):
-            vectors = self.network(inputs).cpu().numpy()
-        require_finite(vectors, self.path, images)
-        return vectors
-
-    def embed(self, images: Sequence[Path | Image.Image], *, progress: bool = False) -> np.ndarray:
-        """Return a unit vector for each image file or PIL image."""
-        starts = range(0, len(images), _BATCH_SIZE)
-        steps = track(starts, "embed", len(starts)) if progress else starts
-        return np.concatenate([self._embed_batch(images[i : i + _BATCH_SIZE]) for i in steps])

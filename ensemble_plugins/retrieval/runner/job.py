@@ -1,7 +1,6 @@
 """Retrieval, as the engine sees it."""
 
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,26 +8,23 @@ import faiss  # noqa: F401 - so that its absence shows before training, not afte
 import torch
 from matplotlib.figure import Figure
 from mmengine import Config
-from PIL import Image
-from timm.data import create_transform
 from torch import Tensor, nn
-from torch.export.passes import move_to_device_pass
 
 from ensemble_plugins.core.similarity import join_embeddings
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.data.images import write_digits
 from ensemble_plugins.engine.deploy.export import write_program
+from ensemble_plugins.engine.deploy.predictions import Predictor
 from ensemble_plugins.engine.timm_job import TimmJob
 from ensemble_plugins.io.atomic import write_json
+from ensemble_plugins.io.formats import EMBEDDING, is_bare_embedder
 from ensemble_plugins.retrieval.runner import metric, sampler  # noqa: F401 - registers them
-from ensemble_plugins.retrieval.runner.checkpoints import (
-    Encoder,
-    load_embedder,
-    load_model,
-    require_finite,
-)
+from ensemble_plugins.retrieval.runner.checkpoints import load_embedder, load_model
 from ensemble_plugins.retrieval.runner.dataset import RetrievalImages
 from ensemble_plugins.retrieval.runner.distillation import Distillation
+from ensemble_plugins.retrieval.runner.embedding import Embedding
+from ensemble_plugins.retrieval.runner.encoder import Encoder
+from ensemble_plugins.retrieval.runner.foreign_checkpoints import as_trained, from_own_model
 from ensemble_plugins.retrieval.runner.model import StartEmbedderHook
 from ensemble_plugins.retrieval.runner.pictures import contact_sheet
 
@@ -38,6 +34,7 @@ class RetrievalJob(TimmJob):
     new_layers = ("embedder.",)  # whitening draws a rotation
 
     load_model = staticmethod(load_model)
+    from_own_model = staticmethod(from_own_model)
 
     def combine(self, outputs: Sequence[list[Any]]) -> list[Any]:
         """Join the members' vectors, so that a cosine is the mean of theirs."""
@@ -67,53 +64,45 @@ class RetrievalJob(TimmJob):
             hook, hooks = {"type": StartEmbedderHook.__name__}, config.get("custom_hooks") or []
             config.custom_hooks = hooks if hook in hooks else [*hooks, hook]
         else:
-            config.model.preprocessing = load_model(
-                trained
-            ).preprocessing  # refuses a bare embedder
+            config.model.preprocessing = load_model(trained).preprocessing
             config.model.num_classes = trained.config["model"]["num_classes"]
             config.model.pretrained = False
         config.model.image_size = size
 
+    def import_checkpoint(
+        self, checkpoint: Checkpoint, config: Config | None, data: Path | None, class_folders: str
+    ) -> Checkpoint:
+        if EMBEDDING in checkpoint.content:
+            return as_trained(checkpoint, config)
+        return super().import_checkpoint(checkpoint, config, data, class_folders)
+
     def deployed(self, checkpoint: Checkpoint) -> tuple[nn.Module, Tensor]:
-        if not checkpoint.config:
+        if is_bare_embedder(checkpoint.content):
             embedder = load_embedder(checkpoint)
             return embedder, torch.randn(2, embedder.in_features)
-        model = load_model(checkpoint)
-        return model.network(), torch.randn(2, 3, model.image_size, model.image_size)
+        embedding = Embedding.of(checkpoint)
+        return embedding.network, torch.randn(2, *embedding.timm_keywords["input_size"])
 
     def export(self, checkpoint: Checkpoint, folder: Path) -> float:
         network, inputs = self.deployed(checkpoint)
         description: dict[str, Any] = {"input_size": inputs.shape[1:]}
-        if checkpoint.config:  # in the terms of timm's create_transform
-            images = checkpoint.resizing
-            description |= load_model(checkpoint).preprocessing
-            description |= {"interpolation": images["interpolation"]}
-            description |= {"crop_pct": images["crop_share"]}
-            description |= {"crop_mode": images.get("crop_mode", "center")}
+        if not is_bare_embedder(checkpoint.content):
+            embedding = Embedding.of(checkpoint)
+            embedding.write(folder)
+            description = embedding.timm_keywords
         write_json(folder / "config.json", description)
         return write_program(network.to(memory_format=torch.contiguous_format), inputs, folder)
 
-    def predictor(
-        self, source: Checkpoint | Path, device: str
-    ) -> Callable[[Image.Image], dict[str, Any]]:
-        """Return a function from an upright RGB image to its ``vector``."""
-        if isinstance(source, Checkpoint):
-            encoder = Encoder(source, device)
-            return lambda image: {"vector": encoder.embed([image])[0].tolist()}
-        description = json.loads((source / "config.json").read_bytes())
-        if "mean" not in description:
-            raise ValueError(f"{source} holds an embedder alone, which takes no images")
-        transform = create_transform(**description)
-        program = torch.export.load(source / "model.pt2")
-        network = move_to_device_pass(program, device).module()
+    def onnx_description(self, checkpoint: Checkpoint) -> tuple[list[str], dict[str, Any]]:
+        if is_bare_embedder(checkpoint.content):
+            return ["vector"], {}
+        embedding = Embedding.of(checkpoint)
+        facts = {"preprocessing": embedding.timm_keywords, "threshold": embedding.threshold}
+        return ["vector"], facts
 
-        @torch.no_grad()
-        def predict_one(image: Image.Image) -> dict[str, Any]:
-            vectors = network(transform(image)[None].to(device)).cpu().numpy()
-            require_finite(vectors, source, [image])
-            return {"vector": vectors[0].tolist()}
-
-        return predict_one
+    def predictor(self, source: Checkpoint | Path, device: str) -> Predictor:
+        encoder = Encoder(Embedding.of(source), device)
+        return lambda image: {"vector": encoder.embed([image])[0].tolist()}
 
     def pictures(self, details: dict[str, Any]) -> dict[str, Figure]:
         figures = {}

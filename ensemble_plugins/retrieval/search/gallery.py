@@ -20,7 +20,7 @@ from ensemble_plugins.io.images import expand_images
 from ensemble_plugins.retrieval.search.store import INDEX, MANIFEST, MODEL, Manifest, updating
 
 if TYPE_CHECKING:
-    from ensemble_plugins.retrieval.runner.checkpoints import Encoder
+    from ensemble_plugins.retrieval.runner.encoder import Encoder
     from ensemble_plugins.retrieval.search.index import Searcher
     from ensemble_plugins.retrieval.search.update import Update
 
@@ -208,7 +208,9 @@ class Gallery:
 
     def _load_model(self, manifest: Manifest) -> "Encoder":
         from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
-        from ensemble_plugins.retrieval.runner.checkpoints import Encoder, with_stock_normalisation
+        from ensemble_plugins.retrieval.runner.checkpoints import with_stock_normalisation
+        from ensemble_plugins.retrieval.runner.embedding import Embedding
+        from ensemble_plugins.retrieval.runner.encoder import Encoder
 
         checkpoint = Checkpoint.read(manifest.file(self.index_dir, MODEL))
         if manifest.stock_normalisation and (stock := with_stock_normalisation(checkpoint)):
@@ -218,4 +220,4 @@ class Gallery:
                 "which costs accuracy: run `index` on it again",
                 stacklevel=1,
             )
-        return Encoder(checkpoint, str(self.device))
+        return Encoder(Embedding.of(checkpoint), str(self.device))

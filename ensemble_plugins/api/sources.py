@@ -1,0 +1,80 @@
+"""Opening whatever a user gives as a model: a checkpoint, an export, or a state dict."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from ensemble_plugins.api.jobs import job_named
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.io.progress import say
+from ensemble_plugins.io.rows import read_rows
+
+Labels = str | PathLike[str] | Sequence[str] | None
+
+
+def _class_names(labels: str | PathLike[str] | Sequence[str]) -> list[str]:
+    is_file = isinstance(labels, str | PathLike)
+    given: Any = labels
+    names = [row.text for row in read_rows(Path(given))] if is_file else [*map(str, given)]
+    if not names:
+        raise ValueError("--labels names no class: list each on a line of its own")
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f"--labels has {name!r} {count:,} times: list each class once, in order")
+    return names
+
+
+def _refuse_description(path: Path, *given: object) -> None:
+    if any(given):
+        raise ValueError(
+            f"{path} already says which model it is: drop --model, --model-kwargs and --labels"
+        )
+
+
+def open_checkpoint(
+    path: Path,
+    model: str | None = None,
+    labels: Labels = None,
+    model_kwargs: Mapping[str, Any] | None = None,
+    job: str | None = None,
+) -> Checkpoint:
+    """Read a checkpoint, or a state dict of the timm model ``model``.
+
+    A state dict is read for ``job`` if that is given, and else as what its layers look like.
+    """
+    checkpoint = Checkpoint.read(path)
+    if checkpoint.config:
+        _refuse_description(path, model, labels, model_kwargs)
+    elif {"arch", "args"} <= checkpoint.content.keys():  # timm's train.py stores no class names
+        _refuse_description(path, model, model_kwargs)
+    elif model:
+        from ensemble_plugins.engine.checkpoints.own_model import OwnModel  # imports timm
+
+        own = OwnModel.read(checkpoint, model, model_kwargs or {})
+        checkpoint = job_named(job or ("classification" if labels else own.job)).from_own_model(own)
+        stated = ", ".join(f"{key}={value}" for key, value in own.data_config.items())
+        say(f"{path} is read as {own.name} for {checkpoint.job}, with {stated}")
+    elif model_kwargs:
+        raise ValueError("--model-kwargs describes the model that --model names: give both")
+    if labels is None:
+        return checkpoint
+    return checkpoint.with_meta(dataset_meta={"classes": _class_names(labels)})
+
+
+def open_model(
+    path: Path,
+    model: str | None = None,
+    labels: Labels = None,
+    model_kwargs: Mapping[str, Any] | None = None,
+    job: str | None = None,
+) -> tuple[str, Checkpoint | Path]:
+    """Return the model's job, and its checkpoint or else its export's folder."""
+    from ensemble_plugins.engine.deploy.export import read_description
+
+    if path.is_dir():
+        _refuse_description(path, model, labels, model_kwargs)
+        return read_description(path)["job"], path
+    checkpoint = open_checkpoint(path, model, labels, model_kwargs, job)
+    return checkpoint.job, checkpoint
