@@ -25,6 +25,7 @@ PARTS = {
     "metrics": lambda bench: search.rows(bench, 60_502, 0),
     "gallery": lambda bench: search.rows(bench, 10_000, 600_000),
     "service": service.rows,
+    "updates": service.updates,
     "faces": deployed.faces,
 }
 

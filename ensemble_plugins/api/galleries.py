@@ -1,37 +1,67 @@
 """What the commands ``embed`` and ``index`` do."""
 
-from dataclasses import replace
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace as changed
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.api.sources import open_model
 from ensemble_plugins.io.atomic import require_unused, staged
-from ensemble_plugins.io.digests import file_digest
 from ensemble_plugins.io.images import expand_images, require_folder
-from ensemble_plugins.retrieval.runner.checkpoints import with_stock_normalisation
 from ensemble_plugins.retrieval.runner.embedding import Embedding
 from ensemble_plugins.retrieval.runner.encoder import Encoder
-from ensemble_plugins.retrieval.search.catalogue import is_listing, read_catalogue
-from ensemble_plugins.retrieval.search.store import MODEL, Manifest, updating
+from ensemble_plugins.retrieval.search.catalogue import Catalogue
+from ensemble_plugins.retrieval.search.folder import exists, updating
+from ensemble_plugins.retrieval.search.model import store_model, stored_encoder
+from ensemble_plugins.retrieval.search.store import Settings, checked_files
 from ensemble_plugins.retrieval.search.update import Update
 
 FORMAT_VERSION = 1
+Keywords = Mapping[str, Any] | None
 
 
-def embed_folder(checkpoint: Path, image_dir: Path, out: Path, device: str) -> dict[str, int]:
+def _encoder(source: Path, model: str | None, model_kwargs: Keywords, device: str) -> Encoder:
+    job, opened = open_model(source, model, None, model_kwargs, "retrieval")
+    if job != "retrieval":
+        raise ValueError(f"{source} is a {job} model: give one that was trained for retrieval")
+    return Encoder(Embedding.of(opened), device)
+
+
+def embed_folder(
+    checkpoint: Path,
+    image_dir: Path,
+    out: Path,
+    device: str,
+    *,
+    model: str | None = None,
+    model_kwargs: Keywords = None,
+) -> dict[str, Any]:
     """Write the arrays ``vectors`` and ``paths`` into one ``.npz`` file."""
     require_unused(out)
     require_folder(image_dir)
-    images = expand_images([image_dir])
-    encoder = Encoder(Embedding.of(Checkpoint.read(checkpoint)), device)
-    vectors = encoder.embed(images, progress=True)
+    skipped: list[str] = []
+    images = expand_images([image_dir], skipped)
+    vectors = _encoder(checkpoint, model, model_kwargs, device).embed(images, progress=True)
     names = [path.relative_to(image_dir).as_posix() for path in images]
     with staged(out) as scratch, scratch.open("wb") as file:
         np.savez(file, vectors=vectors, paths=names, format_version=FORMAT_VERSION)
-    return {"images": len(vectors), "dimensions": vectors.shape[1]}
+    counts = {"images": len(vectors), "dimensions": vectors.shape[1]}
+    return {**counts, **({"skipped": skipped} if skipped else {})}
+
+
+def _with_model(settings: Settings, folder: Path, encoder: Encoder) -> Settings:
+    """Return the settings with this model. The stored copy stays if it gives the same vectors."""
+    with suppress(ValueError):  # a damaged copy is replaced
+        stored, _ = stored_encoder(folder, settings, "cpu")
+        if stored.embedding.gives_the_vectors_of(encoder.embedding):
+            return changed(settings, threshold=encoder.embedding.threshold)
+    new = store_model(folder, encoder)
+    facts: dict[str, Any] = {"model": new.model, "width": new.width, "threshold": new.threshold}
+    return changed(settings, stock_normalisation=False, **facts)
 
 
 def update_index(
@@ -41,35 +71,43 @@ def update_index(
     factory: str | None,
     device: str,
     *,
-    add: bool = False,
+    prune: bool = False,
+    replace: bool = False,
     classes: str | None = None,
+    columns: str | None = None,
+    images: Path | None = None,
+    model: str | None = None,
+    model_kwargs: Keywords = None,
 ) -> dict[str, Any]:
-    """Make ``index_dir`` the index of ``image_dir``, a folder or a list of paths and labels.
+    """Add ``image_dir``, an image, a folder or a list, to the gallery in ``index_dir``.
 
-    With ``add``, the images that it holds stay. ``factory`` and ``classes`` default to what the
-    index was made with, and for a new one to ``"Flat"`` and ``"top"``.
+    With ``prune``, all its other images are dropped. ``factory`` and ``classes`` default to what
+    the gallery was made with. ``replace`` lets folders and lists overwrite any label.
     """
-    model_digest = file_digest(checkpoint) if checkpoint.is_file() else ""
-    trained = Checkpoint.read(checkpoint)
-    embed = partial(Encoder(Embedding.of(trained), device).embed, progress=True)
+    catalogue = Catalogue(classes, columns, images)
+    encoder = _encoder(checkpoint, model, model_kwargs, device)
     if not image_dir.is_file():
         require_folder(image_dir)
-    with updating(index_dir) as old:
-        if old and old.files.get(MODEL) == model_digest and not with_stock_normalisation(trained):
-            old = replace(old, stock_normalisation=False)  # it makes no difference to this model
-        factory = factory or (old.factory if old else "Flat")
-        if add and old:
-            update = Update(
-                index_dir, old, replace(old, factory=factory, stock_normalisation=False)
-            )
-            update.add([image_dir], classes=classes)
-        else:
-            classes = classes or (old and old.classes) or "top"
-            root = image_dir if image_dir.is_dir() else image_dir.parent
-            by_folders = None if is_listing(image_dir) else classes
-            start = Manifest(factory, str(root.resolve()), classes=by_folders)
-            update = Update(index_dir, old, start)
-            for path, label in read_catalogue(image_dir, classes, update.skipped).items():
-                name = path.relative_to(root) if path.is_relative_to(root) else path.absolute()
-                update.put(name.as_posix(), path, label)
-        return update.commit(checkpoint, model_digest, embed)
+    root = str((image_dir if image_dir.is_dir() else image_dir.parent).resolve())
+    with updating(index_dir) as store:
+        is_new = not exists(index_dir)
+        before = store_model(index_dir, encoder) if is_new else store.settings
+        update = Update(store, before, replace=replace)
+        if not is_new:
+            update.settings = _with_model(update.settings, index_dir, encoder)
+        settings = update.settings
+        settings.factory = factory or settings.factory
+        try:
+            checked_files(index_dir, settings.index)
+        except ValueError:
+            settings.must_train = True
+        if prune or settings.root is None or not Path(settings.root).is_dir():
+            settings.root, catalogue.classes = root, classes or settings.classes
+            settings.classes = None
+        catalogue.add(update, [image_dir], follow_moves=True)
+        if image_dir.is_dir() and settings.root == root:
+            settings.classes = catalogue.classes or settings.classes or "top"
+        if prune:
+            update.prune()
+        counts = update.commit(partial(encoder.embed, progress=True))
+    return {**counts, **({"skipped": catalogue.skipped} if catalogue.skipped else {})}

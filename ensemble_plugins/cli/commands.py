@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, redirect_stdout
@@ -131,7 +132,8 @@ def predict(args: Namespace) -> None:
 def embed(args: Namespace) -> None:
     from ensemble_plugins.api.galleries import embed_folder
 
-    counts = embed_folder(args.checkpoint, args.image_dir, args.out, _device(args))
+    options = _flags(args, "model", "model_kwargs")
+    counts = embed_folder(args.checkpoint, args.image_dir, args.out, _device(args), **options)
     _print_result(counts, args.out)
 
 
@@ -139,14 +141,16 @@ def index(args: Namespace) -> None:
     from ensemble_plugins.api.galleries import update_index
 
     paths = args.checkpoint, args.image_dir, args.index_dir
-    counts = update_index(*paths, args.factory, _device(args), add=args.add, classes=args.classes)
+    options = _flags(args, "prune", "replace", "classes", "columns", "images")
+    options |= _flags(args, "model", "model_kwargs")
+    counts = update_index(*paths, args.factory, _device(args), **options)
     _print_result(counts, args.index_dir)
 
 
 def restore(args: Namespace) -> None:
-    from ensemble_plugins.retrieval.search.store import restore_index
+    from ensemble_plugins.retrieval.search.restore import restore_index
 
-    _print_result(restore_index(args.index_dir), args.index_dir)
+    _print_result(restore_index(args.index_dir, _device(args)), args.index_dir)
 
 
 def search(args: Namespace) -> None:
@@ -154,9 +158,11 @@ def search(args: Namespace) -> None:
     from ensemble_plugins.retrieval import Gallery
     from ensemble_plugins.retrieval.runner.pictures import draw_neighbours
 
-    paths = expand_images(args.images)
+    paths = expand_images(args.images, skipped := list[str]())
+    for line in skipped:
+        warnings.warn(f"skipped {line}", stacklevel=1)
     gallery = Gallery(args.index_dir, device=_device(args), params=args.params)
-    records = gallery.search(paths, args.k, progress=True)
+    records = gallery.search(paths, args.k, args.threshold, args.per_label, progress=True)
     _print_lines(_drawn(records, args.draw, draw_neighbours))
 
 

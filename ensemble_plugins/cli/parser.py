@@ -53,12 +53,17 @@ def _add_own_model(parser: argparse.ArgumentParser, *, labels: bool = True) -> N
         add("--labels", type=Path, metavar="FILE", help="its classes in order, one on each line")
 
 
+def _add_table(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--columns", metavar="ROLE=HEADER,...", help="a table's path, label, split and group")
+    add("--images", type=Path, metavar="DIR", help="where a table's images lie, if not beside it")
+
+
 def _add_config_changes(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--cfg-options", nargs="+", action="extend", default=[], metavar="K=V", help="overrides")
     _add_classes(parser)
-    add("--columns", metavar="ROLE=HEADER,...", help="a table's path, label, split and group")
-    add("--images", type=Path, metavar="DIR", help="where a table's images lie, if not beside it")
+    _add_table(parser)
 
 
 def _add_run_options(parser: argparse.ArgumentParser, *, resumes: bool = False) -> None:
@@ -158,25 +163,36 @@ def build_parser() -> argparse.ArgumentParser:
     embed.add_argument("checkpoint", type=Path)
     embed.add_argument("image_dir", type=Path)
     embed.add_argument("out", type=Path, help="a new .npz file, for the arrays vectors and paths")
+    _add_own_model(embed, labels=False)
 
-    index = command("index", "build a searchable gallery, or bring one up to date")
-    index.add_argument("checkpoint", type=Path)
-    index.add_argument("image_dir", type=Path)
-    index.add_argument("index_dir", type=Path)
-    index.add_argument(
-        "--factory", help="a faiss index-factory string (default: the index's own, or exact)"
-    )
+    index = command("index", "build a searchable gallery, or add images to one")
+    add = index.add_argument
+    add("checkpoint", type=Path, help="a checkpoint, an export or a state dict")
+    add("image_dir", type=Path, help="a folder, a table or an image")
+    add("index_dir", type=Path)
+    add("--factory", help="a faiss index-factory string (default: the index's own, or exact)")
+    others = index.add_mutually_exclusive_group()
+    others.add_argument("--add", action="store_true", help="keep the other images (the default)")
+    others.add_argument("--prune", action="store_true", help="drop the images that are not given")
+    add("--replace", action="store_true", help="let folders and tables overwrite any label")
+    add("--classes", choices=("top", "leaf", "none"), help="which nested folders are the labels")
+    _add_table(index)
+    _add_own_model(index, labels=False)
 
-    index.add_argument("--add", action="store_true", help="keep the images that the gallery has")
-    _add_classes(index)
-
-    restore = command("restore", "go back to the gallery that an index kept", computes=False)
+    restore = command("restore", "undo the latest prune of a gallery")
     restore.add_argument("index_dir", type=Path)
 
     search = command("search", "print each image's nearest neighbours as a line of JSON")
     search.add_argument("index_dir", type=Path)
     search.add_argument("images", type=Path, nargs="+", metavar="IMAGE_OR_DIR")
     search.add_argument("-k", "--k", type=int, default=5, help="neighbours (default: 5)")
+    search.add_argument(
+        "--threshold",
+        type=lambda text: text if text == "auto" else float(text),
+        metavar="S",
+        help="drop what scores below S; auto is the threshold that training fitted",
+    )
+    search.add_argument("--per-label", type=int, metavar="N", help="at most N hits of one label")
     search.add_argument("--params", default="", help="faiss search settings, such as nprobe=32")
     search.add_argument("--draw", type=Path, metavar="DIR", help="a new folder for pictures")
 

@@ -7,8 +7,9 @@ list of operators and the tensors, and calls nothing but torch's own operators o
 import io
 import json
 import operator
+import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -33,9 +34,17 @@ _LITERALS = {f"as_{kind}{s}" for kind in ("int", "bool", "string") for s in ("",
 _ON_SIZES = ("add", "sub", "mul", "floordiv", "mod", "neg", "eq", "ne", "lt", "le", "gt", "ge")
 # The public operators that reach a file, or memory outside a tensor. Private ones are all refused,
 # apart from those that a plain model's trace holds.
-_REFUSED = {"from_file", "save", "set", "set_", "set_data", "resize", "resize_", "resize_as_"}
-_PRIVATE = {"_to_copy", "_unsafe_view", "_softmax", "__and__", "__or__"}
+_REFUSED = re.compile(
+    r"from_file|save|set(_|_data)?|resize(_as)?_?"
+    r"|_(?!(to_copy|unsafe_view|softmax|upsample_\w+|_i?(and|x?or|[lr]shift)__)$).*"
+)
 _CHECKS = ("_assert_", "sym_constrain_range")
+
+
+def _run_block(*arguments: Any) -> list[Any]:
+    """Run what a ``with`` block held. Its settings do nothing to inference in float32."""
+    start = next(place for place, value in enumerate(arguments) if isinstance(value, _Graph))
+    return arguments[start].run(arguments[start + 1 :])
 
 
 def _operator(target: str) -> Callable[..., Any] | None:
@@ -43,18 +52,18 @@ def _operator(target: str) -> Callable[..., Any] | None:
     match target.split("."):
         case ["_operator", name] if name in _ON_SIZES:
             return getattr(operator, name)
+        case ["torch", "ops", "higher_order", "wrap_with_autocast" | "wrap_with_set_grad_enabled"]:
+            return _run_block
         case ["torch", "ops", "aten", name, _] if name.startswith(_CHECKS):
             return None
-        case ["torch", "ops", "aten", name, overload] if name in _PRIVATE or not (
-            name in _REFUSED or name.startswith("_")
-        ):
+        case ["torch", "ops", "aten", name, overload] if not _REFUSED.fullmatch(name):
             found = getattr(getattr(torch.ops.aten, name), overload)
             if isinstance(found, torch._ops.OpOverload):
                 return found
     raise ValueError(f"it calls {target[:80]!r}, which is never run")
 
 
-def _value(argument: dict[str, Any], values: dict[str, Any], device: torch.device) -> Any:
+def _value(argument: dict[str, Any], values: dict[str, Any], device: torch.device | None) -> Any:
     if "name" in argument:
         return values[argument["name"]]
     ((kind, content),) = argument.items()
@@ -67,6 +76,8 @@ def _value(argument: dict[str, Any], values: dict[str, Any], device: torch.devic
             return None
         case "as_device":  # a trace records the device that it ran on
             return device
+        case "as_graph":
+            return _Graph(content["graph"])
         case "as_name":
             return values[content]
         case "as_float":  # infinity is stored as text
@@ -84,8 +95,37 @@ def _names(argument: Any) -> list[str]:
         return [name for item in argument for name in _names(item)]
     if not isinstance(argument, dict):
         return []
+    if "as_graph" in argument:
+        return []
     name = argument.get("name", argument.get("as_name"))
     return _names([*argument.values()]) if name is None else [name]
+
+
+class _Graph:
+    def __init__(self, graph: dict[str, Any]) -> None:
+        self.inputs, self.outputs = _names(graph["inputs"]), _names(graph["outputs"])
+        self.steps, needed = [], set(self.outputs)
+        for node in reversed(graph["nodes"]):
+            if function := _operator(node["target"]):
+                spent = set(_names([given["arg"] for given in node["inputs"]])) - needed
+                self.steps.append((function, node["inputs"], _names(node["outputs"]), spent))
+                needed |= spent
+        self.steps.reverse()
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        values = dict(zip(self.inputs, inputs, strict=True))
+        device = next((value.device for value in inputs if torch.is_tensor(value)), None)
+        for function, given, outputs, spent in self.steps:
+            arguments = [(item, _value(item["arg"], values, device)) for item in given]
+            result = function(
+                *(value for item, value in arguments if item["kind"] == 1),
+                **{item["name"]: value for item, value in arguments if item["kind"] != 1},
+            )
+            results = result if isinstance(result, list | tuple) else [result]
+            values.update(zip(outputs, results, strict=False))
+            for name in spent:
+                del values[name]
+        return [values[name] for name in self.outputs]
 
 
 def _raw_tensor(data: bytes, meta: dict[str, Any]) -> Tensor:
@@ -129,36 +169,10 @@ class Program(nn.Module):
         graphs = ("models/model.json", "serialized_exported_program.json")
         (name,) = (name for name in archive.namelist() if name.endswith(graphs))
         module, tensors = json.loads(archive.read(name))["graph_module"], _stored_tensors(archive)
-        self.weight_names = []
-        for spec in module["signature"]["input_specs"]:
-            ((kind, entry),) = spec.items()
-            (name,) = _names(entry["arg"])
-            if kind == "user_input":
-                self.input_name = name
-            else:
-                tensor = tensors[entry[f"{kind}_name"]].detach()
-                self.register_buffer(str(len(self.weight_names)), tensor)
-                self.weight_names.append(name)
-        (self.output_name,) = _names(module["graph"]["outputs"])
-        self.steps, needed = [], {self.output_name}
-        for node in reversed(module["graph"]["nodes"]):
-            if function := _operator(node["target"]):
-                spent = set(_names([given["arg"] for given in node["inputs"]])) - needed
-                self.steps.append((function, node["inputs"], node["outputs"], spent))
-                needed |= spent
-        self.steps.reverse()
+        self.graph = _Graph(module["graph"])
+        stored = module["signature"]["input_specs"][:-1]  # the last is the image
+        for number, ((kind, entry),) in enumerate(spec.items() for spec in stored):
+            self.register_buffer(str(number), tensors[entry[f"{kind}_name"]].detach())
 
     def forward(self, inputs: Tensor) -> Tensor:
-        values: dict[str, Any] = dict(zip(self.weight_names, self._buffers.values(), strict=True))
-        values[self.input_name] = inputs.contiguous()  # as it was traced
-        for function, given, outputs, spent in self.steps:
-            arguments = [(item, _value(item["arg"], values, inputs.device)) for item in given]
-            result = function(
-                *(value for item, value in arguments if item["kind"] == 1),
-                **{item["name"]: value for item, value in arguments if item["kind"] != 1},
-            )
-            results = result if isinstance(result, list | tuple) else [result]
-            values.update(zip(_names(outputs), results, strict=False))
-            for name in spent:
-                del values[name]
-        return values[self.output_name]
+        return self.graph.run([*self._buffers.values(), inputs.contiguous()])[-1]

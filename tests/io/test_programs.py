@@ -17,7 +17,8 @@ class Attention(nn.Module):
 
     def forward(self, x):
         q, k, v = self.layer(x).reshape(x.shape[0] * 2, 3, 1, 2).unbind(1)
-        mixed = nn.functional.scaled_dot_product_attention(q, k, v) * self.constant
+        with torch.autocast("cpu", enabled=False):
+            mixed = nn.functional.scaled_dot_product_attention(q, k, v) * self.constant
         best = mixed.masked_fill(mixed < -9, -torch.inf).max(1).values
         return best.reshape(x.shape[0], 4)[:, torch.arange(3, device=x.device)].double()
 

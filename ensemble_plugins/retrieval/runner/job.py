@@ -70,11 +70,11 @@ class RetrievalJob(TimmJob):
         config.model.image_size = size
 
     def import_checkpoint(
-        self, checkpoint: Checkpoint, config: Config | None, data: Path | None, class_folders: str
+        self, checkpoint: Checkpoint, config: Config | None, data: dict[str, Any] | None
     ) -> Checkpoint:
         if EMBEDDING in checkpoint.content:
             return as_trained(checkpoint, config)
-        return super().import_checkpoint(checkpoint, config, data, class_folders)
+        return super().import_checkpoint(checkpoint, config, data)
 
     def deployed(self, checkpoint: Checkpoint) -> tuple[nn.Module, Tensor]:
         if is_bare_embedder(checkpoint.content):

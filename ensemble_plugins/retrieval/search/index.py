@@ -1,4 +1,4 @@
-"""A gallery's faiss index, whose ids are the numbers of the rows."""
+"""Building a faiss index whose ids count its vectors, and searching it on any device."""
 
 import threading
 import warnings
@@ -16,6 +16,8 @@ from ensemble_plugins.retrieval.search.neighbours import GPU_MAX_DEPTH, gpu_numb
 # scalar quantiser that asks for more aborts the process. A product quantiser's tables must fit too.
 _SHARED_BYTES, _SCALAR_QUANTISER_DEPTH = 48 << 10, 512
 _QUERIES_AT_ONCE = 4096  # faiss-gpu can abort from 65,536
+_RECALL_DEPTH, _RECALL_QUERIES = 5, 500
+_EFFORTS = {"IVF": ("nprobe=4", "nprobe=16", "nprobe=64"), "HNSW": ("efSearch=64", "efSearch=256")}
 
 
 def _reason(error: RuntimeError) -> str:
@@ -35,10 +37,14 @@ def read_index(path: Path) -> Any:
     return faiss.deserialize_index(np.fromfile(path, np.uint8))
 
 
-def build_index(vectors: np.ndarray, factory: str) -> np.ndarray:
-    """Train an index on the vectors, fill it, and return it serialised."""
+def build_index(vectors: np.ndarray, factory: str) -> Any:
+    """Return an index that is trained on these unit vectors, and holds them.
+
+    It ranks by distance. That is the cosine's order too, and unlike the inner product it survives
+    the centring of a PCA and the rounding of a product quantiser.
+    """
     try:
-        index = faiss.index_factory(vectors.shape[1], factory, faiss.METRIC_INNER_PRODUCT)
+        index = faiss.index_factory(vectors.shape[1], factory, faiss.METRIC_L2)
         index.train(vectors)
         _add(index, vectors)
     except RuntimeError as error:
@@ -46,30 +52,56 @@ def build_index(vectors: np.ndarray, factory: str) -> np.ndarray:
             f"faiss cannot build {factory!r} from {len(vectors):,} vectors "
             f"({_reason(error)}): correct --factory, or use Flat"
         ) from None
-    return faiss.serialize_index(index)
+    return index
 
 
-def refill_index(path: Path, vectors: np.ndarray, staying: int) -> np.ndarray | None:
-    """Return the stored index with ``vectors`` as its content, and its training unchanged.
+def refill_index(index: Any, vectors: np.ndarray, *, only_grown: bool) -> Any:
+    """Return the index with ``vectors`` as its content and its training unchanged, if it can be.
 
-    The first ``staying`` vectors are in it already. ``None`` means that it cannot be changed.
+    ``only_grown`` says that its present content is the first of them.
     """
-    index = read_index(path)
     with suppress(RuntimeError):  # a graph such as NSG takes its vectors only once
-        if staying < index.ntotal:  # removing ids would leave gaps between the rows' numbers
+        if not only_grown:  # removing ids would leave gaps between them
             index.reset()
         _add(index, vectors[index.ntotal :])
-        return faiss.serialize_index(index)
+        return index
     return None
+
+
+def measure_recall(index: Any, vectors: np.ndarray, factory: str) -> dict[str, Any]:
+    """Return the share of the true nearest neighbours that the index finds, also with more effort.
+
+    The queries are evenly spaced vectors of its own, each left out of its results. The index is
+    left with the last settings that were tried.
+    """
+    if (k := min(_RECALL_DEPTH, len(vectors) - 1)) < 1:
+        return {}
+    own = np.arange(len(vectors))[:: -(-len(vectors) // _RECALL_QUERIES)]
+    queries = vectors[own]
+    least = faiss.knn(queries, vectors, k + 1, faiss.METRIC_INNER_PRODUCT)[0][:, -1:] - 1e-6
+
+    def recall(params: str) -> float:
+        faiss.ParameterSpace().set_index_parameters(index, params)
+        found = index.search(queries, k + 1)[1]
+        others = found != own[:, None]
+        others[others.all(1), -1] = False
+        is_near = np.einsum("qd,qkd->qk", queries, vectors[found]) >= least  # ties count too
+        return round(float((is_near & others & (found >= 0)).sum() / (k * len(own))), 3)
+
+    measured: dict[str, Any] = {"recall": recall("")}
+    for params in next((tried for kind, tried in _EFFORTS.items() if kind in factory), ()):
+        with suppress(RuntimeError):
+            measured.setdefault("recall_with", {})[params] = recall(params)
+    return measured
 
 
 class Searcher:
     """Searches on a CUDA device where faiss-gpu safely can, and says so where it cannot."""
 
-    def __init__(self, path: Path, factory: str, params: str, device: torch.device) -> None:
-        self.index, self.factory = read_index(path), factory
+    def __init__(self, index: Any, factory: str, params: str, device: torch.device) -> None:
+        self.index, self.factory = index, factory
         try:
-            faiss.ParameterSpace().set_index_parameters(self.index, params)
+            faiss.ParameterSpace().set_index_parameters(index, params)
         except RuntimeError:
             raise ValueError(
                 f"--params {params!r} does not apply to a {factory} index: "
@@ -101,7 +133,7 @@ class Searcher:
         return None
 
     def search(self, queries: np.ndarray, k: int) -> np.ndarray:
-        """Return at most ``k`` row numbers for each query, padded with -1."""
+        """Return at most ``k`` ids for each query, padded with -1."""
         k = min(k, self.index.ntotal)
         if not k:
             return np.empty((len(queries), 0), np.int64)

@@ -1,209 +1,257 @@
-"""A gallery on disk: generations that never change, and a manifest that names the current one."""
+"""A gallery's SQLite database: a row for each image, its settings, and what ``restore`` needs.
 
-import io
+A row never changes, and its number is never used again. A reader can therefore keep an index of
+the rows that it has seen, and only ask which of those are still there.
+"""
+
 import json
 import re
-import shutil
-import unicodedata
-import uuid
-import warnings
-from collections.abc import Iterator
+import sqlite3
+import weakref
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from enum import IntEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from filelock import FileLock
 
-from ensemble_plugins.io.atomic import staged, write_json
 from ensemble_plugins.io.digests import file_digest
 
-FORMAT_VERSION = 2
-MANIFEST, _LOCK = "manifest.json", ".lock"
-MODEL, VECTORS, INDEX = "model.pth", "vectors.npy", "index.faiss"
-_GENERATION = re.compile("[0-9a-f]{32}")
-_MOST_KEPT = 3
+Files = dict[str, str]
+"""The paths of files below the gallery's folder, each with its SHA-256."""
+SUBFOLDER = re.compile("[0-9a-f]{32}")
+_FILE = re.compile(SUBFOLDER.pattern + r"/\w+\.\w+")
+_COLUMNS = "id, path, label, labelled_by, digest, vector, checksum"
+_TEXT = "CAST(? AS TEXT)"  # bound as bytes, since a file's name need not be UTF-8
+_SCHEMA = """
+PRAGMA page_size = 8192;
+CREATE TABLE settings (json TEXT);
+INSERT INTO settings VALUES (NULL);
+CREATE TABLE images (
+    row INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT UNIQUE, path TEXT, label TEXT,
+    labelled_by INTEGER, digest TEXT, vector BLOB, checksum INTEGER
+);
+CREATE INDEX images_by_digest ON images (digest);
+CREATE TABLE steps (step INTEGER PRIMARY KEY, settings TEXT, added TEXT);
+CREATE TABLE kept (
+    step INTEGER, id TEXT, path TEXT, label TEXT,
+    labelled_by INTEGER, digest TEXT, vector BLOB, checksum INTEGER
+);
+CREATE INDEX kept_by_step ON kept (step);
+"""
+_PATIENCE_SECONDS = 3600
+_ROWS_AT_ONCE = 4096
 
 
-def _labels_of_version_1(names: list[str]) -> dict[str, str]:
-    """Return each image's top folder, unless those are splits. Version 1 stores no labels."""
-    tops = {name: name.partition("/")[0] for name in names if "/" in name}
-    if {top.lower() for top in tops.values()} & {"train", "training"}:
-        return {}
-    return {name: unicodedata.normalize("NFC", top.strip()) for name, top in tops.items()}
+class LabelSource(IntEnum):
+    """Who gave a label. A later one outranks an earlier one."""
+
+    FOLDER = 0
+    LIST = 1
+    HAND = 2
 
 
-@dataclass(frozen=True)
-class Manifest:
-    """Replacing this one file is what commits an update."""
+class Item(NamedTuple):
+    id: str
+    path: str | None
+    label: str | None
+    labelled_by: int
+    digest: str
+    """The SHA-256 of the file's bytes, or else of the pixels or the vector."""
+    vector: bytes = b""
+    """Little-endian float32. It is empty until the image is embedded."""
 
-    factory: str
-    root: str
-    images: dict[str, str] = field(default_factory=dict)
-    """Each image's name and the digest of its bytes, in the order of the rows.
 
-    A name is a path below ``root``, or else an absolute one.
-    """
-    labels: dict[str, str] = field(default_factory=dict)
-    """By name, for the images that have one."""
-    classes: str | None = "top"
-    """Which folders of ``root`` are classes. ``None`` if a list gave the labels."""
-    added_since_training: int = 0
-    """How many vectors the faiss index took after it was trained."""
+@dataclass
+class Settings:
+    model: Files
+    width: int
+    threshold: float | None = None
     stock_normalisation: bool = False
     """Whether the vectors ignore a normalisation that the config set, as those of version 1 do."""
-    generation: str = ""
-    files: dict[str, str] = field(default_factory=dict)
-    """The digest of each file of the generation."""
-    kept: dict[str, int] = field(default_factory=dict)
-    """The generations that can be restored, the next one last, with their numbers of images."""
+    root: str | None = None
+    """The catalogue's folder."""
+    classes: str | None = None
+    """Which folders below ``root`` are classes. ``None`` if a list gave the labels."""
+    factory: str = "Flat"
+    images: int = 0
+    index: Files = field(default_factory=dict)
+    """The approximate index. Without one, the rows are searched exactly."""
+    recall: dict[str, Any] = field(default_factory=dict)
+    revision: int = 0
+    """Counts how often the index was brought up to date."""
+    changes: int = 0
+    """How many rows were added or dropped since then."""
+    added_since_training: int = 0
+    must_train: bool = False
 
-    @classmethod
-    def read(cls, index_dir: Path) -> "Manifest":
-        path = index_dir / MANIFEST
-        if not path.is_file():
-            raise FileNotFoundError(f"no index in {index_dir}: make one with `index`")
-        try:
-            content = json.loads(path.read_bytes())
-            version = content.pop("format_version")
-            if version == 1:
-                content["labels"] = _labels_of_version_1(list(content["images"]))
-                content["stock_normalisation"] = True
-            if version in (1, FORMAT_VERSION):
-                return cls(**content)._checked()
-        except (AttributeError, KeyError, TypeError, ValueError):
-            raise ValueError(f"{path} is damaged: run `index` into a new folder") from None
-        raise ValueError(
-            f"{path} has format version {version!r} and this release reads up to version "
-            f"{FORMAT_VERSION}: upgrade ensemble-plugins"
-        )
-
-    def _checked(self) -> "Manifest":
-        tables = self.images, self.labels, self.files
-        texts = self.factory, self.root, *(text for table in tables for text in table.values())
-        if not (
-            all(isinstance(text, str) for text in texts)
-            and all(isinstance(n, int) for n in (self.added_since_training, *self.kept.values()))
-            and all(map(_GENERATION.fullmatch, (self.generation, *self.kept)))
-        ):
-            raise ValueError
-        return self
+    def __post_init__(self) -> None:
+        if not self.model or not all(map(_FILE.fullmatch, [*self.model, *self.index])):
+            raise ValueError("a file lies outside the gallery")
 
     @property
-    def embedding(self) -> tuple[str | None, bool]:
+    def embedding(self) -> tuple[Files, bool]:
         """What made the vectors. They can be compared only where this is equal."""
-        return self.files.get(MODEL), self.stock_normalisation
+        return self.model, self.stock_normalisation
 
-    def write(self, folder: Path) -> None:
-        write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **vars(self)})
 
-    def file(self, index_dir: Path, name: str) -> Path:
-        path = index_dir / self.generation / name
-        if not path.is_file() or file_digest(path) != self.files.get(name):
+class Step(NamedTuple):
+    """An update that ``restore`` can undo."""
+
+    settings: Settings
+    """Those from before it."""
+    dropped: Iterable[Item]
+    added: Sequence[str] | None
+    """The ids that it brought, or None if it replaced the whole gallery."""
+
+
+def checked_files(folder: Path, files: Files) -> dict[str, Path]:
+    """Return the files by their own names, once their checksums hold."""
+    paths = {folder / name: digest for name, digest in files.items()}
+    for path, digest in paths.items():
+        if not path.is_file() or file_digest(path) != digest:
             raise ValueError(f"{path} is missing or damaged: run `index` into a new folder")
-        return path
-
-    def vectors(self, index_dir: Path) -> np.ndarray:
-        """Map the vectors into memory, where they outlive their file."""
-        vectors = np.load(self.file(index_dir, VECTORS), mmap_mode="r", allow_pickle=False)
-        if len(vectors) != len(self.images):
-            raise ValueError(f"{index_dir / MANIFEST} is damaged: run `index` into a new folder")
-        return np.asarray(vectors)
+    return {path.name: path for path in paths}
 
 
-def _is_ours(path: Path) -> bool:
-    return path.is_dir() and bool(_GENERATION.fullmatch(path.name) or path.match(".partial-*"))
+def _bound(text: str | None) -> bytes | None:
+    return None if text is None else text.encode("utf-8", "surrogateescape")
 
 
-def _current(index_dir: Path) -> Manifest | None:
-    if (index_dir / MANIFEST).exists():
-        return Manifest.read(index_dir)
-    for path in index_dir.iterdir():  # an interrupted first run leaves only files of ours
-        if not (_is_ours(path) or path.name.startswith(".")):
-            raise FileExistsError(f"{index_dir} holds other files than an index: name a new folder")
-    return None
+def _values(item: Item) -> tuple[Any, ...]:
+    texts = map(_bound, (item.id, item.path, item.label))
+    return *texts, int(item.labelled_by), item.digest, item.vector, zlib.crc32(item.vector)
 
 
-@contextmanager
-def updating(index_dir: Path) -> Iterator[Manifest | None]:
-    """Keep other writers waiting, and yield the manifest if there is one. Readers never wait."""
-    index_dir.mkdir(parents=True, exist_ok=True)
-    with FileLock(index_dir / _LOCK):
-        old = _current(index_dir)
-        try:
-            yield old
-        finally:
-            now = _current(index_dir)
-            needed = {now.generation, *now.kept} if now else set()
-            for path in index_dir.iterdir():
-                if _is_ours(path) and path.name not in needed:
-                    shutil.rmtree(path, ignore_errors=True)  # Windows keeps what a reader mapped
+class Store:
+    """One connection. Use it inside ``transaction``, which also explains SQLite's errors."""
 
-
-def _restorable(index_dir: Path, manifest: Manifest) -> dict[str, int]:
-    return {name: count for name, count in manifest.kept.items() if (index_dir / name).is_dir()}
-
-
-def commit(
-    index_dir: Path,
-    old: Manifest | None,
-    new: Manifest,
-    model: Path,
-    vectors: np.ndarray,
-    index: np.ndarray,
-) -> None:
-    """Write a generation and make it current. If it lacks most of ``old``, keep that and warn.
-
-    ``new.files`` has the digest of the model that made the vectors. ``index`` is serialised.
-    """
-    generation = uuid.uuid4().hex
-    with staged(index_dir / generation) as scratch:
-        scratch.mkdir()
-        shutil.copyfile(model, scratch / MODEL)
-        np.save(buffer := io.BytesIO(), vectors)  # NumPy's own writer hides why a write failed
-        (scratch / VECTORS).write_bytes(buffer.getbuffer())
-        (scratch / INDEX).write_bytes(index.data)
-        files = {path.name: file_digest(path) for path in sorted(scratch.iterdir())}
-        if files[MODEL] != new.files[MODEL]:
-            raise ValueError(f"{model} changed while the images were embedded: run `index` again")
-    kept, staying = _restorable(index_dir, old) if old else {}, set(new.images.values())
-    # By content: a folder that was only moved loses nothing, and new photos under old names do.
-    before = list(old.images.values()) if old else []
-    dropped = sum(image not in staying for image in before)
-    drops_most = 2 * dropped > len(before)
-    if old and drops_most:
-        old.write(index_dir / old.generation)
-        if len(kept) >= _MOST_KEPT:
-            del kept[min(kept, key=kept.__getitem__)]
-        kept[old.generation] = len(before)
-    replace(new, generation=generation, files=files, kept=kept).write(index_dir)
-    if drops_most:
-        warnings.warn(
-            f"This update dropped {dropped:,} of the {len(before):,} images in {index_dir}. "
-            f"`ensemble-plugins restore {index_dir}` brings them back, and `index --add` adds "
-            "images without dropping any",
-            stacklevel=1,
-        )
-
-
-def restore_index(index_dir: Path) -> dict[str, Any]:
-    """Go back to the gallery before the last update that dropped most images.
-
-    The current gallery is kept in its place, so restoring goes round all that are kept.
-    """
-    Manifest.read(index_dir)  # before a mistyped folder is made
-    with updating(index_dir):
-        current = Manifest.read(index_dir)
-        kept = _restorable(index_dir, current)
-        if not kept:
-            raise ValueError(
-                f"{index_dir} has no earlier gallery: "
-                "one is kept only when an update drops over half of the images"
+    def __init__(self, folder: Path, database: Path | None, *, new: bool = False) -> None:
+        """Without a ``database``, SQLite makes a temporary one."""
+        self.folder = folder
+        address = f"{database.absolute().as_uri()}?mode=rw" if database else ""
+        with self._explained():
+            self._db = sqlite3.connect(
+                address, _PATIENCE_SECONDS, isolation_level=None, check_same_thread=False, uri=True
             )
-        earlier = Manifest.read(index_dir / kept.popitem()[0])
-        for name in (MODEL, VECTORS, INDEX):
-            earlier.file(index_dir, name)
-        current.write(index_dir / current.generation)
-        replace(earlier, kept={current.generation: len(current.images), **kept}).write(index_dir)
-    return {"images": len(earlier.images), "replaced": len(current.images), "root": earlier.root}
+            self.close = weakref.finalize(self, self._db.close)
+            self._db.text_factory = lambda data: data.decode("utf-8", "surrogateescape")
+            # A large update then keeps readers waiting only while it commits.
+            self._db.executescript("PRAGMA cache_spill = OFF;" * bool(database) + _SCHEMA * new)
+
+    def _damaged(self, reason: object) -> ValueError:
+        return ValueError(f"{self.folder} is damaged ({reason}): run `index` into a new folder")
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            name = getattr(error, "sqlite_errorname", "")
+            if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")):
+                raise self._damaged(error) from None
+            raise OSError(
+                f"cannot write {self.folder}, or read it ({error}): "
+                "check its permissions and the free space"
+            ) from error
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """See one state of the gallery, and make all of the block's changes or none."""
+        with self._explained():
+            self._db.execute("BEGIN")
+            try:
+                yield
+                self._db.commit()
+            finally:
+                self._db.rollback()
+
+    def _parsed(self, text: str) -> Settings:
+        try:
+            return Settings(**json.loads(text))
+        except (TypeError, ValueError) as error:
+            raise self._damaged(error) from None
+
+    @property
+    def settings(self) -> Settings:
+        return self._parsed(self._db.execute("SELECT max(json) FROM settings").fetchone()[0])
+
+    @settings.setter
+    def settings(self, settings: Settings) -> None:
+        self._db.execute("UPDATE settings SET json = ?", [json.dumps(vars(settings))])
+
+    def _checked(self, vector: bytes, checksum: int) -> bytes:
+        if not isinstance(vector, bytes) or zlib.crc32(vector) != checksum:
+            raise self._damaged("a vector's checksum fails")
+        return vector
+
+    def _item(self, row: Sequence[Any]) -> Item:
+        return Item._make([*row[:5], self._checked(*row[5:])])
+
+    def _items(self, where: str, *values: Any) -> list[Item]:
+        return [*map(self._item, self._db.execute(f"SELECT {_COLUMNS} FROM {where}", values))]
+
+    def items(self) -> list[Item]:
+        return self._items("images ORDER BY row")
+
+    def get(self, name: str) -> Item | None:
+        return next(iter(self._items(f"images WHERE id = {_TEXT}", _bound(name))), None)
+
+    def at(self, row: int) -> Item | None:
+        return next(iter(self._items("images WHERE row = ?", row)), None)
+
+    def with_digest(self, digest: str) -> list[Item]:
+        return self._items("images WHERE digest = ?", digest)
+
+    def labels(self) -> dict[str, str | None]:
+        return dict(self._db.execute("SELECT id, label FROM images ORDER BY row"))
+
+    def ids_starting(self, prefix: str) -> list[str]:
+        start: Any = _bound(prefix)
+        query = f"SELECT id FROM images WHERE id >= {_TEXT} AND id < {_TEXT}"
+        return [name for (name,) in self._db.execute(query, (start, start + b"\xff"))]
+
+    def vectors(self, width: int, after: int = 0) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield runs of row numbers above ``after``, each with its ``(rows, width)`` vectors."""
+        query = "SELECT row, vector, checksum FROM images WHERE row > ? ORDER BY row"
+        cursor = self._db.execute(query, (after,))
+        while rows := cursor.fetchmany(_ROWS_AT_ONCE):
+            data = b"".join(self._checked(vector, checksum) for _, vector, checksum in rows)
+            yield np.array([row[0] for row in rows]), np.frombuffer(data, "<f4").reshape(-1, width)
+
+    def _insert(self, table: str, key: str, number: int | None, items: Iterable[Item]) -> None:
+        places = f"?, {_TEXT}, {_TEXT}, {_TEXT}, ?, ?, ?, ?"
+        query = f"INSERT INTO {table} ({key}, {_COLUMNS}) VALUES ({places})"
+        self._db.executemany(query, ((number, *_values(item)) for item in items))
+
+    def insert(self, items: Iterable[Item]) -> None:
+        self._insert("images", "row", None, items)
+
+    def delete(self, ids: Iterable[str]) -> None:
+        self._db.executemany(f"DELETE FROM images WHERE id = {_TEXT}", ([_bound(n)] for n in ids))
+
+    def keep(self, step: Step, *, last: bool = False) -> None:
+        """Make ``step`` the next one that ``restore`` undoes, or else the last."""
+        end = "min(step) - 1" if last else "max(step) + 1"
+        (number,) = self._db.execute(f"SELECT coalesce({end}, 0) FROM steps").fetchone()
+        texts = json.dumps(vars(step.settings)), json.dumps(step.added)
+        self._db.execute("INSERT INTO steps VALUES (?, ?, ?)", (number, *texts))
+        self._insert("kept", "step", number, step.dropped)
+
+    def take_step(self) -> Step | None:
+        """Remove the next step to undo, and return it."""
+        if not (found := self._db.execute("SELECT * FROM steps ORDER BY step DESC").fetchone()):
+            return None
+        number, settings, added = found
+        dropped = self._items("kept WHERE step = ? ORDER BY rowid", number)
+        for table in ("steps", "kept"):
+            self._db.execute(f"DELETE FROM {table} WHERE step = ?", (number,))
+        return Step(self._parsed(settings), dropped, json.loads(added))
+
+    def needed_files(self) -> set[str]:
+        earlier = [self._parsed(text) for (text,) in self._db.execute("SELECT settings FROM steps")]
+        now = self.settings
+        return {*now.model, *now.index}.union(*(settings.model for settings in earlier))

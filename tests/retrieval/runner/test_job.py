@@ -25,7 +25,7 @@ test_dataloader = dict(dataset=dict(size=40, crop_share=0.7, interpolation="near
 BY_ONNX = """
 import onnxruntime
 session = onnxruntime.InferenceSession("exported/model.onnx")
-(by_onnx,) = session.run(None, {"input": transform(photo)[None].numpy()})
+(by_onnx,) = session.run(["vector"], {"input": transform(photo)[None].numpy()})
 print(json.dumps([vector[0].tolist(), by_onnx[0].tolist()]))
 """
 
@@ -64,7 +64,7 @@ def test_every_way_from_a_file_gives_the_tested_vector(cli, python, snippets, ph
     cli("index", "run/final.pth", photos, "index")
     cli("export", "run/final.pth", "exported", "--onnx")
 
-    (code,) = (code for code in snippets("retrieval.md") if "faiss.read_index" in code)
+    (code,) = (code for code in snippets("gallery.md") if "sqlite3" in code)
     absent = ["ensemble_plugins", "pytorch_metric_learning", "mmengine"]
     found, exported = map(json.loads, python(code + BY_ONNX, without=absent).stdout.splitlines())
     stored, photo = np.load("all.npz"), read_image(Path("query.jpg"))
@@ -75,8 +75,8 @@ def test_every_way_from_a_file_gives_the_tested_vector(cli, python, snippets, ph
         np.testing.assert_allclose(vector, in_training, atol=1e-4)
     assert json.loads(Path("exported/config.json").read_text())["mean"] == [0.9, 0.1, 0.4]
     (ours,) = cli.lines("search", "index", "query.jpg")
-    assert found["class3/turned.jpg"] == pytest.approx(1, abs=1e-4)
-    assert {str(photos / name): value for name, value in found.items()} == pytest.approx(
+    assert found[str(photos / "class3/turned.jpg")] == pytest.approx(1, abs=1e-4)
+    assert found == pytest.approx(
         {hit["path"]: hit["score"] for hit in ours["neighbours"]}, abs=1e-4
     )
     assert on_fake_cuda("exported/model.pt2", (3, 3, 40, 40)).is_cuda

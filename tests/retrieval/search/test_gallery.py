@@ -1,7 +1,11 @@
+import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import faiss
@@ -9,11 +13,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from timm.data import create_transform
 
-from ensemble_plugins.api.galleries import embed_folder
+from ensemble_plugins.api.galleries import embed_folder, update_index
 from ensemble_plugins.retrieval import Gallery
+from ensemble_plugins.retrieval.search import compaction
 from ensemble_plugins.retrieval.search import index as faiss_index
-from ensemble_plugins.retrieval.search import store
 
 
 def scores(record):
@@ -39,13 +44,18 @@ def test_files_pictures_and_vectors_find_what_a_full_sort_does(model, photos, in
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda g: g.search(np.ones((1, 5))), r"shape \(queries, 96\)"),
+        (lambda g: g.search(np.ones((1, 5))), r"shape \(count, 96\)"),
         (lambda g: g.search(np.ones((32, 32, 3), np.uint8)), "PIL image"),
         (lambda g: g.search(np.eye(97, 96)), "row 96 is zero"),
         (lambda g: g.search(np.full(96, np.nan)), "NaN"),
-        (lambda g: g.search(["a.jpg", np.ones(96)]), "or with vectors"),
+        (lambda g: g.search(["a.jpg", np.ones(96)]), "or else vectors"),
         (lambda g: g.search(np.ones(96), k=0), "k must be"),
         (lambda g: g.add(["a.jpg", "b.jpg"], labels="ab"), "list of 2 strings"),
+        (lambda g: g.search(np.ones(96), per_label=0), "per_label must be"),
+        (lambda g: g.search(np.ones(96), threshold=np.nan), "finite number"),
+        (lambda g: g.search(np.ones(96), threshold="auto"), "no threshold of its own"),
+        (lambda g: g.add(np.eye(2, 96), ids=["a", "a"]), "two different images"),
+        (lambda g: g.remove(""), "is not in the gallery"),
         (lambda g: g.add("absent.jpg"), "absent.jpg"),
         (lambda g: g.remove(["class0/0.png", "class"]), "class is not in the gallery"),
     ],
@@ -61,7 +71,7 @@ def test_a_gallery_can_be_emptied_and_filled(photos, index, tmp_path):
     photo = shutil.copy(photos / "class0/0.png", tmp_path)
     shutil.rmtree(photos / "class0")
     assert gallery.remove(photos / "class0")["removed"] == 6
-    with pytest.warns(UserWarning, match="dropped 18 of the 18"):
+    with pytest.warns(UserWarning, match="drops 18 of the 18"):
         gallery.remove(photos)
     assert other.search(photo) == [{"path": photo, "neighbours": []}]
     other.add([photo], labels=["tea"])
@@ -75,18 +85,95 @@ def test_threads_may_share_a_gallery(index):
         assert list(pool.map(gallery.search, paths)) == list(map(gallery.search, paths))
 
 
-@pytest.mark.parametrize("name", [store.INDEX, store.VECTORS, store.MODEL])
-def test_an_update_between_any_two_reads_gives_the_new_gallery(photos, index, monkeypatch, name):
-    writer, read = Gallery(index), store.Manifest.file
+def test_a_gallery_of_products_takes_files_pictures_and_vectors(model, photos, tmp_path):
+    gallery, upload = Gallery.create(tmp_path / "shop", model), tmp_path / "upload.png"
+    assert gallery.search(np.ones(96)) == [{"path": None, "neighbours": []}]
+    shutil.copy(photos / "class0/0.png", upload)
+    picture, odd = Image.open(photos / "class1/0.png"), "caf\udce9'; --"
+    assert gallery.add([upload, picture], ["tea", odd], [None, odd])["ids"] == [str(upload), odd]
+    gallery.add(torch.eye(2, 96), np.array([7, 8]), [70, 80])
+    (hit,) = gallery.search(photos / "class1/0.png", k=1)[0]["neighbours"]
+    assert hit == {"id": odd, "path": None, "score": pytest.approx(1, abs=1e-5), "label": odd}
 
-    def update_first(manifest, folder, wanted):
-        if wanted == name:
-            monkeypatch.undo()
-            writer.remove(photos / "class3")
-        return read(manifest, folder, wanted)
+    shutil.copy(photos / "class2/0.png", upload)
+    for labels in ["milk"], None:
+        with pytest.raises(ValueError, match="in the gallery as 'tea'"):
+            gallery.add([upload], labels)
+    gallery.add([upload], ["milk"], ["milk 1"])
+    assert gallery.search(photos / "class0/0.png")[0]["neighbours"][0]["label"] == "tea"
+    gallery.add([upload], ["rice"], replace=True)
+    gallery.remove([70, odd])
+    assert gallery.labels == {"80": "8", "milk 1": "milk", str(upload): "rice"}
+    with pytest.raises(FileExistsError, match="holds a gallery already"):
+        Gallery.create(tmp_path / "shop", model)
 
-    monkeypatch.setattr(store.Manifest, "file", update_first)
-    assert len(scores(Gallery(index).search(photos / "class0/0.png", k=99)[0])) == 18
+
+@pytest.mark.parametrize("factory", ["Flat", "IVF1,Flat"])
+def test_any_history_is_searched_as_a_full_sort_would(
+    model, photos, tmp_path, monkeypatch, factory
+):
+    monkeypatch.setattr(compaction, "_LEAST_CHANGES", 90)
+    update_index(model, photos / "class0", tmp_path / "index", factory, "cpu")
+    gallery, random, held = Gallery(tmp_path / "index"), np.random.default_rng(0), {}
+    with pytest.warns(UserWarning, match="drops 6"):
+        gallery.remove(photos)
+    for _ in range(12):
+        ids, labels = random.choice(99, 20, replace=False), random.integers(4, size=20)
+        vectors = torch.nn.functional.normalize(torch.randn(20, 96)).numpy()
+        gallery.add(vectors, labels, ids, replace=True)
+        held |= {str(n): (str(label), v) for n, label, v in zip(ids, labels, vectors, strict=True)}
+        query = vectors[0]
+        ranked = sorted(held, key=lambda name: -held[name][1] @ query)
+        gallery.remove(ranked[:7])
+        held, ranked = {name: held[name] for name in ranked[7:]}, ranked[7:]
+        firsts = {held[name][0]: name for name in reversed(ranked)}.values()
+        for options, expected in [
+            ({"k": 3}, ranked[:3]),
+            ({"per_label": 1}, [name for name in ranked if name in firsts]),
+            ({"k": 99, "threshold": 0.05}, [n for n in ranked if held[n][1] @ query >= 0.05]),
+        ]:
+            assert [h["id"] for h in gallery.search(query, **options)[0]["neighbours"]] == expected
+
+
+def test_a_search_starts_again_if_the_model_changes_under_it(model, photos, index, monkeypatch):
+    content, search = torch.load(model), faiss_index.Searcher.search
+    content["state_dict"]["embedder.weights.0"] += 1
+    torch.save(content, other := index.parent / "other.pth")
+
+    def update_first(*arguments):
+        monkeypatch.undo()
+        update_index(other, photos, index, None, "cpu")
+        return search(*arguments)
+
+    monkeypatch.setattr(faiss_index.Searcher, "search", update_first)
+    found = scores(Gallery(index).search(photos / "class0/0.png", k=99)[0])
+    assert (len(found), max(found.values())) == (24, pytest.approx(1, abs=1e-5))
+
+
+def test_writers_take_turns(index):
+    def add(number):
+        Gallery(index).add(np.eye(96)[number], ids=[number])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(add, range(12)))
+    assert len(Gallery(index)) == len(Gallery(index).labels) == 36
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("room", [0, 10_000, 100_000, 300_000])
+def test_a_writer_that_is_killed_in_mid_write_changes_nothing(index, room_for, room):
+    gallery, vectors = Gallery(index), np.random.default_rng(0).normal(size=(2000, 96))
+    before = gallery.search(np.ones(96), k=99)
+    if not (child := os.fork()):
+        try:
+            signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # dies at the first byte past the limit
+            with room_for(room):
+                gallery.add(vectors)
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGXFSZ
+    assert gallery.search(np.ones(96), k=99) == Gallery(index).search(np.ones(96), k=99) == before
+    assert gallery.add(vectors[0])["images"] == 25
 
 
 def test_a_search_during_another_processs_updates_sees_a_whole_gallery(index):
@@ -114,18 +201,27 @@ for path in list(gallery.labels)[:20]:
     assert (writer.returncode, seen) == (0, set(range(4, 25)))
 
 
-def test_the_manuals_service(snippets, photos, index, monkeypatch, capsys):
-    monkeypatch.chdir(index.parent)
-    for name in ("query.jpg", "new.jpg"):
-        Image.open(photos / "class2/0.png").save(name, quality=100)
-    (code,) = (code for code in snippets("retrieval.md") if "Gallery(" in code)
-    capsys.readouterr()
-    exec(code, {})
-    assert capsys.readouterr().out.startswith("class2 ")
+def test_the_manuals_own_loop_serves_the_manuals_gallery(cli, snippets, photos, capsys):
+    for name, photo in {
+        "query.jpg": "class2/0",
+        "tea.jpg": "class2/0",
+        "milk.jpg": "class1/0",
+    }.items():
+        Image.open(photos / f"{photo}.png").save(name, quality=100)
+    names = {}
+    exec(snippets("retrieval.md")[0], names)
+    for code in snippets("gallery.md"):
+        if "ensemble_plugins" in code:
+            exec(code, names)
+    assert capsys.readouterr().out.splitlines()[-1].startswith("green tea 1.00")
+    transform = create_transform(**json.loads(Path("exported/config.json").read_text()))
+    network = torch.nn.Sequential(names["trunk"], names["embedder"]).eval()
+    vector = network(transform(Image.open("tea.jpg"))[None])
+    assert names["gallery"].search(vector)[0]["neighbours"][0]["score"] > 0.99999
 
 
 @pytest.fixture
-def on_a_stand_in_gpu(monkeypatch, tmp_path):
+def on_a_stand_in_gpu(monkeypatch):
     """faiss-gpu's limits around a CPU index. What would abort the process fails an assertion."""
     depths = []
 
@@ -151,8 +247,8 @@ def on_a_stand_in_gpu(monkeypatch, tmp_path):
 
     def search(factory, count, k, params=""):
         vectors = torch.randn(count, 64).numpy()
-        faiss_index.build_index(vectors, factory).tofile(path := tmp_path / "index.faiss")
-        searcher = faiss_index.Searcher(path, factory, params, torch.device("cuda:1"))
+        index = faiss_index.build_index(vectors, factory)
+        searcher = faiss_index.Searcher(index, factory, params, torch.device("cuda:1"))
         assert searcher.search(vectors[:2], k).shape == (2, k)
         return depths
 

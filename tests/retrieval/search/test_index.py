@@ -1,6 +1,8 @@
 import json
 import shutil
+import sqlite3
 import warnings
+from contextlib import closing
 
 import faiss
 import numpy as np
@@ -10,8 +12,9 @@ from PIL import Image
 
 from ensemble_plugins.api.galleries import embed_folder, update_index
 from ensemble_plugins.retrieval import BIEREmbedder, Gallery, evaluate
-from ensemble_plugins.retrieval.search import store
-from ensemble_plugins.retrieval.search.store import restore_index
+from ensemble_plugins.retrieval.search import compaction
+from ensemble_plugins.retrieval.search import index as faiss_index
+from ensemble_plugins.retrieval.search.restore import restore_index
 
 
 def test_embed_gives_the_vectors_that_were_tested(cli, model):
@@ -40,6 +43,7 @@ def test_search_finds_the_query_and_never_pads(cli, model, photos, tmp_path, fac
     query = photos / "class2/3.png"
     (record,) = cli.lines("search", "index", query, "-k", 99, "--draw", "drawn")
     assert record["neighbours"][0] == {
+        "id": str(query),
         "path": str(query),
         "score": pytest.approx(1, abs=1e-5),
         "label": "class2",
@@ -55,8 +59,8 @@ def test_an_update_embeds_only_what_changed_and_equals_a_new_index(cli, model, p
     (photos / "class0/1.png").rename(photos / "moved.png")
     Image.new("RGB", (32, 32), "red").save(photos / "class1/0.png")
     Image.new("RGB", (32, 32), "blue").save(photos / "new é.PNG")
-    counts = cli.json("index", model, photos, "index")
-    assert (counts["images"], counts["embedded"], counts["removed"]) == (24, 2, 2)
+    counts = cli.json("index", model, photos, "index", "--prune")
+    assert [counts[key] for key in ("images", "embedded", "removed", "moved")] == [24, 2, 1, 1]
     cli("index", model, photos, "fresh")
     updated, fresh = (
         {hit["path"]: hit["score"] for hit in record["neighbours"]}
@@ -66,16 +70,27 @@ def test_an_update_embeds_only_what_changed_and_equals_a_new_index(cli, model, p
     assert updated == pytest.approx(fresh, abs=1e-5)
 
 
-def test_another_model_embeds_everything_again(cli, model, photos):
-    cli("index", model, photos, "index")
+@pytest.fixture
+def other_model(model, tmp_path):
     content = torch.load(model, weights_only=True)
     content["state_dict"]["embedder.weights.0"] += 1
-    torch.save(content, "other.pth")
-    assert cli.json("index", "other.pth", photos, "index")["embedded"] == 24
+    torch.save(content, tmp_path / "other.pth")
+    return tmp_path / "other.pth"
+
+
+def test_only_another_model_embeds_everything_again(cli, model, other_model, photos, index):
+    torch.save(torch.load(model) | {"note": "the same weights"}, "same.pth")
+    assert cli.json("index", "same.pth", photos, "index")["embedded"] == 0
+    gallery = Gallery(index)
+    before = gallery.search(photos / "class0/0.png")
+    assert cli.json("index", other_model, photos, "index")["embedded"] == 24
+    assert before != gallery.search(photos / "class0/0.png")
+    assert gallery.search(photos / "class0/0.png")[0]["neighbours"][0]["score"] > 0.9999
+    assert sum(path.is_dir() for path in index.iterdir()) == 1
 
 
 def test_a_failed_update_leaves_the_index_as_it_was(cli, model, photos, monkeypatch):
-    def interrupt(*arguments):
+    def interrupt(*arguments, **options):
         raise KeyboardInterrupt
 
     cli("index", model, photos, "index")
@@ -84,18 +99,27 @@ def test_a_failed_update_leaves_the_index_as_it_was(cli, model, photos, monkeypa
     (photos / "class1/0.png").write_bytes(b"not an image")
     assert "class1/0.png" in cli.error("index", model, photos, "index")
     (photos / "class1/0.png").unlink()
-    monkeypatch.setattr(store, "write_json", interrupt)
-    assert "interrupted" in cli.error("index", model, photos, "index")
+    monkeypatch.setattr("ensemble_plugins.retrieval.search.update.compact", interrupt)
+    assert "interrupted" in cli.error("index", model, photos, "index", "--prune")
+    assert len(Gallery("index")) == 24
     assert cli("search", "index", photos / "class0") == before
 
 
 def test_a_bad_index_is_explained(cli, model, photos, tmp_path):
     assert "holds other files" in cli.error("index", model, photos, photos)
     assert "no index in" in cli.error("search", "nowhere", photos)
-    cli("index", model, photos, "index")
+    cli("index", model, photos, "index", "--factory", "HNSW8")
     assert "nprobe" in cli.error("search", "index", photos, "--params", "nonsense=1")
     next(tmp_path.glob("index/*/index.faiss")).write_bytes(b"cut")
     assert "index.faiss is missing or damaged" in cli.error("search", "index", photos)
+    cli("index", model, photos, "index")  # which builds it again
+    database, gallery = tmp_path / "index/gallery.sqlite", Gallery("index")
+    with closing(sqlite3.connect(database)) as connection, connection:
+        connection.execute("UPDATE images SET vector = zeroblob(length(vector))")
+    with pytest.raises(ValueError, match="checksum fails"):
+        gallery.search(np.ones(96))
+    database.write_bytes(b"cut" * 100)
+    assert "index is damaged" in cli.error("search", "index", photos)
     (tmp_path / "index/manifest.json").write_text('{"format_version": 99}')
     assert "upgrade" in cli.error("search", "index", photos)
 
@@ -108,7 +132,13 @@ def paint(folder, *colours):
 
 
 def stored_index(index):
-    return faiss.read_index(str(index / store.Manifest.read(index).generation / "index.faiss"))
+    (path,) = index.glob("*/index.faiss")
+    return faiss.read_index(str(path))
+
+
+@pytest.fixture
+def always_compacting(monkeypatch):
+    monkeypatch.setattr(compaction, "_LEAST_CHANGES", 0)
 
 
 def test_adding_keeps_the_gallery_and_labels_the_new_images(model, photos, index, tmp_path):
@@ -119,26 +149,56 @@ def test_adding_keeps_the_gallery_and_labels_the_new_images(model, photos, index
     (tmp_path / "list.csv").write_text("path,label\nloose/green.png,rice\n")
     (tmp_path / "link").symlink_to(photos)
     for source in ("new", "photos/coffee", "list.csv", "loose/pink.png", "link/class1"):
-        counts = update_index(model, tmp_path / source, index, None, "cpu", add=True)
+        counts = update_index(model, tmp_path / source, index, None, "cpu")
         assert (counts["embedded"], counts["removed"]) == (source != "link/class1", 0)
     new = {"new/tea/red.png": "tea", "photos/coffee/blue.png": "coffee", "loose/green.png": "rice"}
     new["loose/pink.png"] = None
     assert Gallery(index).labels == before | {str(tmp_path / k): v for k, v in new.items()}
 
 
-def test_adding_with_another_model_needs_the_old_images(model, photos, index, tmp_path):
-    content = torch.load(model, weights_only=True)
-    content["state_dict"]["embedder.weights.0"] += 1
-    torch.save(content, other := tmp_path / "other.pth")
+def test_another_model_needs_the_old_images_unchanged(model, other_model, photos, index, tmp_path):
     new = paint(tmp_path / "new", "red")
-    assert update_index(other, new, index, None, "cpu", add=True)["embedded"] == 25
-    (photos / "class0/0.png").unlink()
-    with pytest.raises(FileNotFoundError, match=r"class0/0\.png"):
-        update_index(model, new, index, None, "cpu", add=True)
+    assert update_index(other_model, new, index, None, "cpu")["embedded"] == 25
+    shutil.copy(new / "red.png", photos / "class0/0.png")
+    with pytest.raises(FileNotFoundError, match=r"class0/0\.png.*--prune"):
+        update_index(model, new, index, None, "cpu")
+
+
+def test_index_drops_nothing_and_keeps_a_label_set_by_hand(cli, model, photos, index, tmp_path):
+    gallery = Gallery(index)
+    cli("index", model, paint(tmp_path / "new/tea", "red", "blue").parent, index, "--add")
+    gallery.add([photos / "class0/0.png"], ["oat milk"], replace=True)
+    gallery.add(np.ones(96), ["rice"], ["sku 7"])
+    before = gallery.labels
+    counts = cli.json("index", model, photos, index)
+    assert (counts["images"], counts["removed"], counts["labels_kept"]) == (27, 0, 1)
+    assert gallery.labels == before
+    assert cli.json("index", model, photos, index, "--prune")["removed"] == 3
+    assert gallery.labels[str(photos / "class0/0.png")] == "oat milk"
+    gallery.add(-np.ones(96), ["later"], ["sku 8"])
+    assert cli.json("restore", index)["restored"] == 3
+    assert gallery.labels == before | {"sku 8": "later"}
+    cli("index", model, photos, index, "--replace")
+    assert gallery.labels[str(photos / "class0/0.png")] == "class0"
+
+
+def test_a_table_may_correct_a_label_but_not_reuse_a_name(model, photos, index, tmp_path):
+    def index_as(label):
+        (tmp_path / "list.csv").write_text(f"path,label\nupload.png,{label}\n")
+        update_index(model, tmp_path / "list.csv", index, None, "cpu")
+        return Gallery(index).labels[str(tmp_path / "upload.png")]
+
+    Image.new("RGB", (32, 32), "red").save(tmp_path / "upload.png")
+    assert [index_as("tae"), index_as("tea")] == ["tae", "tea"]
+    Image.new("RGB", (32, 32), "blue").save(tmp_path / "upload.png")
+    with pytest.raises(ValueError, match="in the gallery as 'tea'"):
+        index_as("rice")
 
 
 @pytest.mark.parametrize("factory", ["IVF2,SQ8", "PCA8,IVF2,Flat", "IDMap,Flat", "HNSW8"])
-def test_a_few_changes_do_not_train_the_index_again(model, photos, tmp_path, monkeypatch, factory):
+def test_a_few_changes_do_not_train_the_index_again(
+    model, photos, tmp_path, monkeypatch, always_compacting, factory
+):
     update_index(model, photos, index := tmp_path / "index", factory, "cpu")
     gallery = Gallery(index, params="nprobe=2" * ("IVF" in factory))
     monkeypatch.setattr(faiss, "index_factory", None)
@@ -146,15 +206,30 @@ def test_a_few_changes_do_not_train_the_index_again(model, photos, tmp_path, mon
     gallery.remove(photos / "class0/2.png")
     gallery.add(paint(photos / "class1", "green"))
     assert stored_index(index).ntotal == len(gallery) == 26
-    for record in gallery.search(list(gallery.labels), k=26):
+    for record in gallery.search(list(gallery.labels), k=13):
         assert record["neighbours"][0]["path"] == record["path"]
-    if "PCA" not in factory:  # the rows are still the index's ids
-        vectors = store.Manifest.read(index).vectors(index)
-        found = stored_index(index).search(vectors, 13)[1]
-        assert all(row in rows for row, rows in enumerate(found))
 
 
-def test_an_index_is_trained_again_once_most_of_it_is_new(model, photos, tmp_path):
+@pytest.mark.parametrize(
+    ("factory", "least", "most"),
+    [("PCA96,Flat", 1, 1), ("PCA4,Flat", 0.01, 0.5), ("IVF8,Flat", 0.2, 0.9)],
+)
+def test_an_approximate_index_reports_the_recall_that_it_has(factory, least, most):
+    vectors = torch.nn.functional.normalize(torch.randn(400, 96) + 1).numpy()  # far from centred
+    index = faiss_index.build_index(vectors, factory)
+    found, true = index.search(vectors, 6)[1], np.argsort(-vectors @ vectors.T)[:, 1:6]
+    recall = np.mean(
+        [len({*ours} & {*theirs}) / 5 for ours, theirs in zip(found, true, strict=True)]
+    )
+    measured = faiss_index.measure_recall(index, vectors, factory)
+    assert least <= recall <= most
+    assert measured["recall"] == pytest.approx(recall, abs=0.005)
+    assert measured.get("recall_with", {"nprobe=16": 1})["nprobe=16"] == 1
+
+
+def test_an_index_is_trained_again_once_most_of_it_is_new(
+    model, photos, tmp_path, always_compacting
+):
     def centroids():
         stored = stored_index(index)
         return stored.quantizer.reconstruct_n(0, 2).tolist()
@@ -167,20 +242,33 @@ def test_an_index_is_trained_again_once_most_of_it_is_new(model, photos, tmp_pat
     assert centroids() != first
 
 
-def test_an_update_that_drops_most_warns_and_can_be_undone(model, photos, index, tmp_path):
+def test_every_prune_can_be_undone_and_no_restore_loses_an_image(model, photos, index, tmp_path):
     before = Gallery(index).search(photos / "class0")
     with pytest.raises(ValueError, match="no earlier gallery"):
         restore_index(index)
-    colours = ["red", "blue", "green", "pink"]
-    for colour in colours:
-        with pytest.warns(UserWarning, match=r"dropped \d+ of the .* restore"):
-            update_index(model, paint(tmp_path / colour, colour), index, None, "cpu")
-    update_index(model, tmp_path / "pink", index, None, "cpu")
-    assert sum(path.is_dir() for path in index.iterdir()) == 4
-    roots = [restore_index(index)["root"] for _ in range(3)]
-    assert roots == [str(tmp_path / name) for name in ("green", "blue", "photos")]
+    for colour in ["red", "blue", "green", "pink"]:
+        with pytest.warns(UserWarning, match=r"drops \d+ of the .* restore"):
+            update_index(model, paint(tmp_path / colour, colour), index, None, "cpu", prune=True)
+    roots = [restore_index(index)["root"] for _ in range(4)]
+    assert roots == [str(tmp_path / name) for name in ("green", "blue", "red", "photos")]
     assert Gallery(index).search(photos / "class0") == before
-    assert restore_index(index)["root"] == str(tmp_path / "pink")
+    restore_index(index)
+    assert str(tmp_path / "pink/pink.png") in Gallery(index).labels
+
+
+def test_a_prune_with_the_wrong_model_is_undone_without_the_files(
+    other_model, photos, index, tmp_path
+):
+    gallery, query = Gallery(index), Image.open(photos / "class0/0.png").copy()
+    before = gallery.search(query, k=24)[0]["neighbours"]
+    with pytest.warns(UserWarning, match="drops 24"):
+        update_index(other_model, paint(tmp_path / "red", "red"), index, None, "cpu", prune=True)
+    shutil.rmtree(photos)
+    gallery.add(later := paint(tmp_path / "blue", "blue"))
+    restore_index(index)
+    assert [hit for hit in gallery.search(query, k=99)[0]["neighbours"] if hit["label"]] == before
+    assert len(gallery) == 25
+    assert gallery.search(later)[0]["neighbours"][0]["score"] == pytest.approx(1, abs=1e-5)
 
 
 def test_a_moved_folder_drops_nothing(model, photos, index, tmp_path):
@@ -188,7 +276,7 @@ def test_a_moved_folder_drops_nothing(model, photos, index, tmp_path):
     photos.rename(tmp_path / "shop/moved")
     with warnings.catch_warnings(action="error", category=UserWarning):
         counts = update_index(model, tmp_path / "shop", index, None, "cpu", classes="leaf")
-    assert (counts["embedded"], sum(path.is_dir() for path in index.iterdir())) == (0, 1)
+    assert (counts["images"], counts["embedded"], counts["moved"]) == (24, 0, 24)
     assert "moved/class0" in Gallery(index).labels.values()
 
 
@@ -211,66 +299,23 @@ def test_vectors_that_are_not_finite_are_never_written(model, photos, index, tmp
         if name.startswith("trunk") and value.ndim == 4:
             value *= 1e20  # finite weights, whose products overflow
     torch.save(content, bad := tmp_path / "bad.pth")
-    before = (index / "manifest.json").read_bytes()
+    before = sorted(index.rglob("*")), (index / "gallery.sqlite").read_bytes()
     with pytest.raises(ValueError, match=r"bad\.pth gives NaN .*class0/0\.png"):
         embed_folder(bad, photos, tmp_path / "vectors.npz", "cpu")
     with pytest.raises(ValueError, match=r"bad\.pth gives NaN"):
         update_index(bad, photos, index, None, "cpu")
     assert not (tmp_path / "vectors.npz").exists()
-    assert (index / "manifest.json").read_bytes() == before
+    assert (sorted(index.rglob("*")), (index / "gallery.sqlite").read_bytes()) == before
 
 
 def test_a_full_disk_names_the_file_and_loses_nothing(cli, room_for, model, index, tmp_path):
-    files = sorted(index.rglob("*"))
+    files, labels = sorted(index.rglob("*")), Gallery(index).labels
+    paint(tmp_path / "photos/class0", "red")
     with room_for(2000):
         embedding = cli.error("embed", model, "photos", "vectors.npz")
         indexing = cli.error("index", model, "photos", "index")
     assert f"cannot write {tmp_path / 'vectors.npz'}" in embedding
-    assert f"cannot write {index}" in indexing
+    assert "cannot write index" in indexing
+    assert Gallery(index).labels == labels
     assert sorted(path.name for path in tmp_path.iterdir()) == ["index", "photos"]
     assert sorted(index.rglob("*")) == files
-
-
-def as_version_1(index):
-    content = json.loads((index / "manifest.json").read_text())
-    first = {key: content[key] for key in ("generation", "factory", "root", "images", "files")}
-    first["files"]["model.pth"] = store.digest(index / first["generation"] / "model.pth")
-    (index / "manifest.json").write_text(json.dumps({"format_version": 1, **first}))
-
-
-def test_an_index_of_version_1_opens_and_takes_more(model, photos, index, tmp_path):
-    expected = Gallery(index).search(photos / "class0")
-    as_version_1(index)
-    gallery = Gallery(index)
-    assert gallery.search(photos / "class0") == expected
-    assert gallery.add(paint(tmp_path / "new", "red"))["embedded"] == 1
-    assert gallery.labels[str(photos / "class3/0.png")] == "class3"
-    assert update_index(model, photos, index, None, "cpu")["embedded"] == 0
-
-
-def test_version_1_is_searched_in_the_normalisation_that_made_it(model, photos, index, tmp_path):
-    expected, content = Gallery(index).search(photos / "class0"), torch.load(model)
-    overlay = "model_kwargs=dict(pretrained_cfg_overlay=dict(mean=(0.9, 0.1, 0.4)))"
-    content["meta"]["cfg"] = content["meta"]["cfg"].replace("model_kwargs=dict()", overlay)
-    del content["meta"]["preprocessing"]
-    torch.save(content, odd := tmp_path / "odd.pth")
-    shutil.copy(odd, index / store.Manifest.read(index).generation / "model.pth")
-    as_version_1(index)
-    gallery = Gallery(index)
-    gallery.remove(photos / "class3/0.png")
-    with pytest.warns(UserWarning, match="without the mean and std"):
-        assert gallery.search(photos / "class0") == expected
-    assert update_index(odd, photos, index, None, "cpu")["embedded"] == 24
-    (record, *_) = gallery.search(photos / "class0")
-    assert record != expected[0]
-    assert record["neighbours"][0]["score"] == pytest.approx(1, abs=1e-5)
-
-
-@pytest.mark.parametrize(
-    "change", [{"images": []}, {"images": {"a": "b"}}, {"kept": {"..": 1}}, {"root": None}]
-)
-def test_an_edited_manifest_is_refused(index, change):
-    content = json.loads((index / "manifest.json").read_text())
-    (index / "manifest.json").write_text(json.dumps(content | change))
-    with pytest.raises(ValueError, match=r"manifest\.json is damaged"):
-        Gallery(index)
