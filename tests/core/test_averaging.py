@@ -106,3 +106,15 @@ def test_a_few_images_without_a_mistake_do_not_make_a_model_certain():
     logits = F.one_hot(labels).float()
     confidence = (logits / fit_temperature(logits, labels)).softmax(1).max().item()
     assert confidence == pytest.approx(1 - 0.5 / 12)
+
+
+@pytest.mark.parametrize(
+    "other", [{"mean": (0, 0, 0)}, {"input_size": (3, 64, 64)}, {"crop_pct": 0.9}]
+)
+def test_models_that_prepare_their_images_differently_are_refused(other):
+    models, usual = relatives(2), {"mean": [0.5] * 3, "input_size": [3, 32, 32], "crop_pct": 1.0}
+    models[0].pretrained_cfg, models[1].pretrained_cfg = usual, usual | {"mean": (0.5,) * 3}
+    average(models)
+    models[1].pretrained_cfg |= other
+    with pytest.raises(ValueError, match=f"differently \\({next(iter(other))} is"):
+        average(models)
