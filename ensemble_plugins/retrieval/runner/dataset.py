@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mmengine.registry import DATASETS
+from torch import Tensor
 
 from ensemble_plugins.core.checks import check_choice
 from ensemble_plugins.engine.data.images import LabelledImages
@@ -18,6 +19,7 @@ from ensemble_plugins.io.labels.samples import Sample, class_names
 from ensemble_plugins.io.labels.splits import read_parts
 from ensemble_plugins.io.labels.tables import Columns
 from ensemble_plugins.retrieval.runner.public_sets import LAYOUTS, read_layout, split_classes
+from ensemble_plugins.retrieval.runner.views import view_of, with_views
 
 _TEST_SHARE, _VALIDATION_SHARE = 0.5, 0.2
 
@@ -79,12 +81,20 @@ class RetrievalImages(LabelledImages):
         require_images((sample.path for sample in samples), root)
         if split in ("val", "test") and not is_public:
             samples = _each_picture_once(samples, skipped)
-        classes = class_names(samples)
-        if len(classes) < 2 or len(classes) == len(samples):
+        classes, photos, is_scored = class_names(samples), len(samples), split in ("val", "test")
+        if len(classes) < 2:
             raise TooFewImagesError(
-                f"the {split} split of {data_root} has {len(classes)} classes in {len(samples)} "
-                "images, and needs two classes and two different images of one: add more. Unless "
-                "the data has splits, half of the classes test, and a fifth of the rest validate"
+                f"the {split} split of {data_root} has {len(classes)} classes in {photos} images, "
+                "and needs two classes: add more. Unless the data has splits, half of the classes "
+                "test, and a fifth of the rest validate"
+            )
+        samples = with_views(samples, trains=not is_scored)
+        self.has_views = len(samples) > photos
+        if self.has_views and split == "test":
+            warnings.warn(
+                f"each test class of {data_root} has one photo, so the queries are augmented views "
+                "of it. Real photos are harder to find: to score those, add some as a test split",
+                stacklevel=1,
             )
         super().__init__(samples, classes, **image_options)
         self.skipped, self.unlabelled = skipped, cutting.unlabelled_for(samples, parts, unlabelled)
@@ -96,3 +106,8 @@ class RetrievalImages(LabelledImages):
                 "only the training split as --data",
                 stacklevel=1,
             )
+
+    def _read(self, index: int, plain: bool = False) -> Tensor:
+        """A view is the same in every epoch, so that it can be cached as a photo is."""
+        image, is_view = super()._read(index, plain), not self.samples[index].gallery
+        return view_of(image, index) if self.has_views and is_view else image
