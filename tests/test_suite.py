@@ -5,12 +5,9 @@ from itertools import product
 from pathlib import Path
 
 import pytest
-import torch
-from torch import nn
 
 from benchmarks.suite.manifest import Arm, Study, read_manifest
 from benchmarks.suite.running import recipe_digest, run_study, study_config
-from benchmarks.suite.small_maps import as_products
 from benchmarks.suite.tables import PAGES, measures, scores, with_tables
 from ensemble_plugins.engine.compare.arms import arms_of
 from ensemble_plugins.engine.config.editing import data_roots, set_data_root
@@ -58,21 +55,6 @@ def test_kept_scores_are_not_run_again_on_a_new_machine(cli, tmp_path, write_cla
     _, ours, _, ceiling = scores(study)
     assert ours[:3] == ["ours", "1", f"{100 * accuracy:.1f}"]
     assert ceiling[0] == "ceiling: 2 baselines together"
-
-
-@pytest.mark.parametrize(("side", "stride"), [(2, 1), (4, 1), (4, 2), (7, 2)])
-def test_a_convolution_as_a_product_is_torchs(side, stride):
-    layer = nn.Conv2d(3, 5, 3, stride, 1, bias=False)
-    maps = torch.randn(2, 3, side, side, requires_grad=True)
-
-    def results():
-        output = layer(maps)
-        return output, torch.autograd.grad(output.square().sum(), [maps, layer.weight])
-
-    with as_products():
-        ours = results()
-    assert "Product" in ours[0].grad_fn.name()
-    torch.testing.assert_close(ours, results())
 
 
 def test_several_measures_get_a_column_each_and_a_paired_lead(tmp_path):

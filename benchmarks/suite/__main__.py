@@ -8,7 +8,6 @@ from unittest import mock
 
 from benchmarks.suite.manifest import MANIFEST, RESULTS, read_manifest
 from benchmarks.suite.running import run_study
-from benchmarks.suite.small_maps import as_products
 from benchmarks.suite.splits import SPLITS, write_splits
 from benchmarks.suite.tables import PAGES, with_tables
 from ensemble_plugins.cli.allocator import keep_freed_memory
@@ -46,7 +45,6 @@ def main() -> None:
     with ExitStack() as stack:
         if device == "cpu":
             keep_freed_memory()
-            stack.enter_context(as_products())
             # A run is charged its processor time, which other work on the machine hardly changes.
             stack.enter_context(mock.patch("time.monotonic", time.process_time))
         for name, root in sets.items():

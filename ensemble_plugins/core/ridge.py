@@ -19,14 +19,16 @@ class Ridge(NamedTuple):
     """Each sample's scores from a fit on all the others, ``(samples, classes)``."""
 
 
-def fit_ridge(features: Tensor, targets: Tensor) -> Ridge:
+def fit_ridge(features: Tensor, targets: Tensor, *, centre: bool = True) -> Ridge:
     """Regress ``(samples, classes)`` targets on ``(samples, width)`` features.
 
-    The weights ignore the direction of the mean feature, so the classifier needs no bias.
+    With ``centre`` the weights ignore the direction of the mean feature, so that the classifier
+    needs no bias.
     """
     features, targets = features.double(), targets.double() - targets.double().mean(0)
-    direction = F.normalize(features.mean(0), dim=0)
-    features = features - torch.outer(features @ direction, direction)
+    if centre:
+        direction = F.normalize(features.mean(0), dim=0)
+        features = features - torch.outer(features @ direction, direction)
     gram = features.T @ features
     penalty = _PENALTY * (gram.trace() / len(features)).clamp(min=1e-12)
     solved = torch.linalg.solve(gram + penalty * torch.eye(len(gram)).to(gram), features.T)

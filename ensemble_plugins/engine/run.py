@@ -1,13 +1,16 @@
 """What every stage is given: a job, a config, its splits, and where to work."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from mmengine import Config
 
 from ensemble_plugins.engine.config.merge_plan import MergePlan
 from ensemble_plugins.engine.data.splits import Splits
 from ensemble_plugins.engine.job import Job
+from ensemble_plugins.teachers.lessons import Lessons
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,10 @@ class Run:
     overwrite: bool = False
     splits: Splits | None = None
     """Set once the config is prepared. A merge without data has none."""
+    lessons: Lessons | None = None
+    """What the teachers say about each training image."""
+    notes: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    """By name, what each step before the stages found, and the ``seconds`` that it took."""
 
     @property
     def metric(self) -> str:

@@ -1,23 +1,28 @@
 """The model with which mmengine's Runner trains a timm classifier."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import timm
 import torch
 from mmengine import Config
+from mmengine.dist import broadcast_object_list
 from mmengine.model import BaseModel
 from mmengine.registry import MODELS
 from timm.data import Mixup
 from torch import Tensor, nn
 
+from ensemble_plugins.classification.ensemble.classifier_start import soften_new_classifier
 from ensemble_plugins.classification.ensemble.distillation import LogitDistillation
 from ensemble_plugins.classification.ensemble.folding import wrap
-from ensemble_plugins.classification.ensemble.head import is_ensemble, member_outputs
+from ensemble_plugins.classification.ensemble.head import head_of, is_ensemble, member_outputs
+from ensemble_plugins.classification.ensemble.taps import classifier_layers
 from ensemble_plugins.classification.ensemble.task import ensemble_losses
 from ensemble_plugins.classification.host.registry import PREFIX
 from ensemble_plugins.core.checks import check_weight
 from ensemble_plugins.engine.data.images import Normalise
 from ensemble_plugins.engine.runner.networks import create_network
+from ensemble_plugins.teachers.lessons import Lessons
 
 _FROM_PRETRAINED = {"crop_share": ("crop_pct", 1.0), "interpolation": ("interpolation", "bicubic")}
 
@@ -59,6 +64,7 @@ class TimmClassifier(BaseModel):
         check_weight("mix_probability", mix_probability)
         kwargs = {**(model_kwargs or {}), "num_classes": num_classes, "image_size": image_size}
         network = create_network(name.removeprefix(PREFIX), pretrained, **kwargs)
+        soften_new_classifier(network)
         if ensemble is not None:
             wrap(network, **{"branch_init": "perturbed" if pretrained else "random", **ensemble})
         super().__init__(Normalise(network.pretrained_cfg))
@@ -69,19 +75,60 @@ class TimmClassifier(BaseModel):
         if mixup or cutmix:
             options = {"prob": mix_probability, "label_smoothing": 0, "num_classes": num_classes}
             self.mix = Mixup(mixup, cutmix, **options)
+        self.lessons: Lessons | None = None
+        is_new = pretrained and not getattr(network, "has_loaded_classifier", False)
+        self._first_row = classifier_layers(network)[0].weight[0].flatten().tolist() * is_new
         self.distillation: LogitDistillation | None = None
 
     def init_weights(self) -> None:
         """Leave timm's weights alone. mmengine would draw pretrained ones again."""
 
-    def _losses(self, inputs: Tensor, labels: Tensor, ids: Tensor) -> dict[str, Tensor]:
+    def has_new_classifier(self) -> bool:
+        """Whether no rank has loaded weights into the last layer, on a pretrained network."""
+        is_new = [
+            self._first_row == classifier_layers(self.network)[0].weight[0].flatten().tolist()
+        ]
+        broadcast_object_list(is_new)  # DDP has replaced the other ranks' weights
+        return is_new[0]
+
+    def targets(
+        self, inputs: Tensor, labels: Tensor, paths: Sequence[str]
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return class probabilities, the teachers' where there is no label, and their vectors."""
+        known = (
+            labels[:, None] == torch.arange(self.network.num_classes, device=labels.device)
+        ).float()
+        if self.lessons is None:
+            return known, None
+        vectors, guessed = self.lessons.for_batch(inputs, paths, self.preprocessing)
+        return torch.where(labels[:, None] < 0, guessed, known), vectors
+
+    def _mixed(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mixed images, and how much of each original is in each, ``(batch, batch)``."""
+        assert self.mix
+        count = self.mix.num_classes = len(inputs)
+        places = torch.arange(count + count % 2, device=inputs.device).clamp(max=count - 1)
+        # timm mixes pairs.
+        mixed, shares = self.mix(torch.cat([inputs, inputs[-1:]]) if count % 2 else inputs, places)
+        return mixed[:count], shares[:count]
+
+    def _losses(self, inputs: Tensor, samples: dict[str, Any]) -> dict[str, Tensor]:
+        labels, vectors = samples["label"], None
+        if self.mix or self.lessons:
+            labels, vectors = self.targets(inputs, labels, samples["path"])
         if self.mix:
-            count = len(inputs)
-            if count % 2:  # timm mixes pairs
-                inputs, labels = (torch.cat([rows, rows[-1:]]) for rows in (inputs, labels))
-            inputs, labels = (rows[:count] for rows in self.mix(inputs, labels))
+            inputs, shares = self._mixed(inputs)
+            with torch.autocast(inputs.device.type, enabled=False):
+                labels, vectors = shares @ labels, None if vectors is None else shares @ vectors
         if is_ensemble(self.network):
-            losses = ensemble_losses(self.network, self.criterion, inputs, labels, ids)
+            widths = head_of(self.network).settings.teacher_widths
+            # A merge's student has its members' projections, and nothing for them to learn.
+            taught = [
+                inputs.new_zeros(len(inputs), w) if vectors is None else vectors for w in widths
+            ]
+            losses = ensemble_losses(
+                self.network, self.criterion, inputs, labels, samples["index"], taught
+            )
             logits = losses.pop("output")
         else:
             logits = self.network(inputs)
@@ -93,7 +140,7 @@ class TimmClassifier(BaseModel):
     def forward(self, inputs: Tensor, data_samples: dict[str, Any], mode: str = "predict") -> Any:
         labels = data_samples["label"]
         if mode == "loss":
-            return self._losses(inputs, labels, data_samples["index"])
+            return self._losses(inputs, data_samples)
         if is_ensemble(self.network):
             outputs = member_outputs(self.network, inputs)
             logits, members = outputs.logits, outputs.members

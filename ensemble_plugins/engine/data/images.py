@@ -88,6 +88,11 @@ class LabelledImages(Dataset):
     def __len__(self) -> int:
         return len(self.samples)
 
+    def add_unlabelled(self, paths: Sequence[Path]) -> None:
+        """Append images with the label -1, which teachers will label."""
+        self.samples = [*self.samples, *(Sample(path, "") for path in paths)]
+        self.labels += [-1] * len(paths)
+
     def image_paths(self) -> list[Path]:
         return [sample.path for sample in self.samples]
 

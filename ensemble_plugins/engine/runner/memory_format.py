@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from ensemble_plugins.engine.runner.cpu_convolutions import speed_up
+
 # On a CPU, a strided 1 x 1 convolution with fewer input channels than a vector register holds
 # overruns a buffer when it computes its kernel's gradient channels last (oneDNN issue 6035).
 _WIDEST_REGISTER = 16
@@ -21,6 +23,8 @@ def channels_last(network: nn.Module) -> nn.Module:
     """Convert ``network`` in place, but for the layers that cannot train in that layout."""
     network.to(memory_format=torch.channels_last)
     for layer in network.modules():
+        if isinstance(layer, nn.Conv2d):
+            speed_up(layer)
         if isinstance(layer, nn.Conv2d) and _overruns(layer):
             layer.to(memory_format=torch.contiguous_format)
             layer.register_forward_pre_hook(_channels_first)

@@ -76,6 +76,7 @@ def _started_from(source: str, name: str, kwargs: dict[str, Any]) -> Any:
     kept = last & load_from.matching(weights, wanted)
     load_from.report_loaded(source, weights, wanted, (wanted.keys() & weights.keys()) - last | kept)
     network.load_state_dict({key: weights[key] for key in kept}, strict=False)
+    network.has_loaded_classifier = bool(kept)
     return network
 
 

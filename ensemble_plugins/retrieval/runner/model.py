@@ -19,11 +19,13 @@ from ensemble_plugins.engine.runner.networks import create_network
 from ensemble_plugins.io.progress import track
 from ensemble_plugins.retrieval.losses import pair_losses
 from ensemble_plugins.retrieval.losses.bier import BIERLoss
+from ensemble_plugins.retrieval.losses.teacher import TeacherLoss
 from ensemble_plugins.retrieval.network.embedder import BIEREmbedder
 from ensemble_plugins.retrieval.network.initialisation import diversify, whiten
 from ensemble_plugins.retrieval.network.prefix import FrozenPrefix
 from ensemble_plugins.retrieval.network.trunk import MultiDepthTrunk, block_names, shorten
 from ensemble_plugins.retrieval.runner.distillation import Distillation
+from ensemble_plugins.teachers.lessons import Lessons
 
 INITIALISATIONS = {"whiten": whiten, "diversify": diversify, "orthogonal": None}
 _IMAGES_FOR_INITIALISATION = 4096
@@ -70,6 +72,8 @@ class TimmEmbedder(BaseModel):
         loss: dict[str, Any] | None = None,
         freeze_statistics: bool | None = None,
         preprocessing: dict[str, Any] | None = None,
+        teacher_widths: list[int] | None = None,
+        teacher_weight: float = 1.0,
     ) -> None:
         check_choice("initialisation", initialisation, INITIALISATIONS)
         backbone = create_network(
@@ -97,6 +101,11 @@ class TimmEmbedder(BaseModel):
         self.criterion = build_base_loss(base_loss or {}, num_classes, sum(embedder.sizes))
         if loss is not None:
             self.criterion = BIERLoss(embedder, self.criterion, **loss)
+        self.lessons: Lessons | None = None
+        self.teacher_weight = teacher_weight
+        self.teacher_loss = (
+            TeacherLoss(sum(embedder.sizes), teacher_widths) if teacher_widths else None
+        )
 
     def init_weights(self) -> None:
         """Leave timm's weights alone. mmengine would draw pretrained ones again."""
@@ -127,9 +136,19 @@ class TimmEmbedder(BaseModel):
         features = self.after_prefix(inputs) if self.replays else self.trunk(inputs)
         # Joined before the embedder, whose inputs the diversity loss reads.
         vectors = self.embedder(joined_batch(features))
+        labels = joined_batch(data_samples["label"])
         with torch.autocast(vectors.device.type, enabled=False):
-            loss = self.criterion(vectors, joined_batch(data_samples["label"]))
+            if self.lessons and self.lessons.unlabelled:
+                loss = self.criterion(vectors[labels >= 0], labels[labels >= 0])
+            else:
+                loss = self.criterion(vectors, labels)
         terms = self.criterion._terms(loss) if isinstance(self.criterion, BIERLoss) else {}
+        if self.teacher_loss and self.lessons:
+            targets, _ = self.lessons.for_batch(inputs, data_samples["path"], self.preprocessing)
+            learnt = self.teacher_loss(vectors, ref_emb=joined_batch(targets))
+            loss, terms["teachers"] = loss + self.teacher_weight * learnt, learnt.detach()
+        elif self.teacher_loss:  # in a merge's student. DDP needs a gradient for every weight
+            loss = loss + 0 * sum(parameter.sum() for parameter in self.teacher_loss.parameters())
         if taught := self.distillation:
             distilled = taught.criterion(vectors, ref_emb=self._teachers_vectors(taught, inputs))
             # A label loss of weight 0 still gives its proxies the gradient that DDP needs.
@@ -168,6 +187,8 @@ class TimmEmbedder(BaseModel):
     def _can_cache(self, count: int) -> bool:
         """Return whether ``count`` outputs of the prefix fit, and serve any teachers too."""
         assert self.prefix
+        if self.lessons and self.lessons.live:
+            return False
         generator = torch.Generator().manual_seed(0)
         images = torch.randn(2, 3, self.image_size, self.image_size, generator=generator)
         images, training = images.to(self.data_preprocessor.mean.device), self.training

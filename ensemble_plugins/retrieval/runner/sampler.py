@@ -11,6 +11,8 @@ from torch.utils.data import Sampler
 from ensemble_plugins.core.checks import check_count
 from ensemble_plugins.engine.data.images import LabelledImages
 
+_MOST_UNLABELLED = 0.5
+
 
 @DATA_SAMPLERS.register_module()
 class ClassBalancedSampler(Sampler):
@@ -23,7 +25,9 @@ class ClassBalancedSampler(Sampler):
     def __init__(self, dataset: LabelledImages, per_class: int, images: int, seed: int) -> None:
         check_count("per_class", per_class)
         check_count("images", images)
-        self.groups = list(get_labels_to_indices(dataset.labels).values())
+        groups = get_labels_to_indices(dataset.labels)
+        self.unlabelled, self.groups = groups.pop(-1, ()), list(groups.values())
+        self.unlabelled_share = min(_MOST_UNLABELLED, len(self.unlabelled) / len(dataset.labels))
         self.per_class, self.seed, self.epoch = per_class, seed, 0
         runs = -(-images // (per_class * get_world_size()))
         self.images = min(images, runs * per_class)
@@ -37,7 +41,11 @@ class ClassBalancedSampler(Sampler):
     def __iter__(self) -> Iterator[int]:
         random = np.random.default_rng([self.seed, self.epoch, get_rank()])
         order: list[int] = []
+        unlabelled = 0
         while len(order) < self.images:
             for group in random.permutation(len(self.groups)):
                 order += random.permutation(self.groups[group])[: self.per_class].tolist()
+                while self.unlabelled_share * len(order) > unlabelled:
+                    order += random.choice(self.unlabelled, self.per_class).tolist()
+                    unlabelled += self.per_class
         return iter(order[: self.images])

@@ -1,0 +1,36 @@
+"""``train_cfg.max_epochs="auto"``: a schedule that suits the number of training images."""
+
+from pathlib import Path
+
+from mmengine import Config
+from mmengine.dist import get_world_size
+from mmengine.registry import DATASETS
+
+from ensemble_plugins.core.checks import check_count
+from ensemble_plugins.engine.config.editing import overridden, section
+from ensemble_plugins.io.images import expand_images
+
+_DEFAULTS = {"passes": 24, "min_steps": 500, "max_steps": 50_000}
+
+
+def with_epochs(config: Config) -> Config:
+    """Return the config with enough epochs for ``passes`` over the images, within its steps."""
+    if config.train_cfg.get("max_epochs") != "auto":
+        return config
+    settings, loader = (
+        section(config, "auto_epochs", _DEFAULTS) or _DEFAULTS,
+        config.train_dataloader,
+    )
+    for key, value in settings.items():
+        check_count(f"auto_epochs.{key}", value)
+    dataset = DATASETS.build(loader.dataset)
+    images = len(dataset)
+    if config.get("teachers"):
+        images += len(getattr(dataset, "unlabelled", ()))
+        images += len(expand_images([Path(config.unlabelled)])) if config.get("unlabelled") else 0
+    batch = loader.batch_size * get_world_size()
+    steps = min(
+        max(settings["passes"] * images / batch, settings["min_steps"]), settings["max_steps"]
+    )
+    an_epoch = max(1, loader.sampler.get("images", images) // batch)
+    return overridden(config, {"train_cfg": {"max_epochs": max(1, round(steps / an_epoch))}})

@@ -1,0 +1,77 @@
+"""``optim_wrapper.optimizer.lr="auto"``: a range test on the pretrained network and the data."""
+
+import time
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from mmengine import Config
+from mmengine.dist import broadcast_object_list
+from mmengine.registry import DATASETS
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ensemble_plugins.core.checks import check_weight
+from ensemble_plugins.core.step_size import tolerated_step
+from ensemble_plugins.engine.config.editing import overridden, section
+from ensemble_plugins.engine.config.errors import config_errors
+from ensemble_plugins.engine.data.images import Normalise
+from ensemble_plugins.engine.run import Run
+from ensemble_plugins.io.progress import say
+
+_DEFAULTS = {"factor": 3.0, "most": 1e-2, "new_layers": 1e-3}
+_IMAGES, _LEAST = 48, 1e-6
+
+
+def is_auto(config: Config) -> bool:
+    return config.optim_wrapper.get("optimizer", {}).get("lr") == "auto"
+
+
+def _range_test(run: Run) -> float:
+    """The same for every arm and seed, since it sees the bare network and fixed images."""
+    torch.default_generator.manual_seed(0)
+    network: Any = run.job.pretrained_network(run.config).to(run.device).eval()
+    for layer in network.modules():
+        layer.training = isinstance(layer, _BatchNorm)
+    settings = {**run.config.train_dataloader.dataset, "bootstrap": None}
+    dataset = DATASETS.build(settings)
+    rows = (torch.randperm(len(dataset)).tolist()[:_IMAGES] * 4)[
+        : max(4, min(len(dataset), _IMAGES))
+    ]
+    images = (
+        Normalise(network.pretrained_cfg)
+        .to(run.device)
+        .scale(torch.stack([*dataset.unaugmented(rows)]))
+    )
+    labels = torch.tensor([dataset.labels[row] for row in rows], device=run.device)
+
+    def features(batch: Tensor) -> Tensor:
+        return network(batch).flatten(1)
+
+    hidden = features(images[::2])
+    head = 0.01 * torch.randn(max(dataset.labels) + 1, hidden.shape[1])
+    loss = F.cross_entropy(F.linear(hidden, head.to(hidden)), labels[::2])
+    return tolerated_step([*network.parameters()], loss, lambda: features(images[1::2]))
+
+
+def find_learning_rate(run: Run) -> Run:
+    """Return the run with a number for its rate. The layers in ``custom_keys`` count as new."""
+    if not is_auto(run.config):
+        return run
+    settings, started = section(run.config, "auto_lr", _DEFAULTS) or _DEFAULTS, time.monotonic()
+    for key, value in settings.items():
+        check_weight(f"auto_lr.{key}", value)
+    with config_errors(), torch.random.fork_rng([]):
+        rates = [min(max(settings["factor"] * _range_test(run), _LEAST), settings["most"])]
+    broadcast_object_list(rates)
+    rate = float(f"{rates[0]:.2g}")
+    say(f"learning rate: {rate:g}, from a range test")
+    config = overridden(run.config, {"optim_wrapper": {"optimizer": {"lr": rate}}})
+    for own in (
+        (config.optim_wrapper.get("paramwise_cfg") or {}).get("custom_keys") or {}
+    ).values():
+        if own.get("lr_mult", 0) >= 1:
+            own["lr_mult"] = max(own["lr_mult"], settings["new_layers"] / rate)
+    record = {"rate": rate, "seconds": time.monotonic() - started}
+    return replace(run, config=config, notes={**run.notes, "learning_rate": record})

@@ -1,0 +1,1 @@
+"""The config keys ``teachers``, ``teaching`` and ``unlabelled``, for labelled images."""

@@ -1,0 +1,115 @@
+"""From a config's teachers to the lessons that its student trains on."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine import Config
+from mmengine.registry import DATASETS
+from torch import Tensor
+
+from ensemble_plugins.core.checks import MAX_MEMBERS, check_count
+from ensemble_plugins.engine.config.editing import overridden, section
+from ensemble_plugins.engine.config.errors import config_errors
+from ensemble_plugins.engine.run import Run
+from ensemble_plugins.engine.teaching.vectors import vectors_of
+from ensemble_plugins.io.copies import are_copies, signatures_of, without_near_copies
+from ensemble_plugins.io.images import expand_images
+from ensemble_plugins.io.progress import say
+from ensemble_plugins.teachers.committee import WIDTH, Examples, fit_committee
+from ensemble_plugins.teachers.lessons import Lessons
+from ensemble_plugins.teachers.loading import LARGEST_SIDE, load_teacher, module_teacher
+from ensemble_plugins.teachers.teacher import Teacher
+
+_DEFAULTS = {"live": False, "size": None, "weight": None}
+_LEAST_SIDE = 160  # teachers lose much of their lead on smaller images
+_MOST_FITTED = 20_000
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    return section(config, "teaching", _DEFAULTS) or _DEFAULTS
+
+
+def load_teachers(config: Config) -> list[Teacher]:
+    check_count("the number of teachers", len(config.teachers), MAX_MEMBERS)
+    usual = min(max(config.test_dataloader.dataset.size, _LEAST_SIDE), LARGEST_SIDE)
+    check_count("teaching.size", size := _settings(config)["size"] or usual, 4096)
+    return [load_teacher(source, size, config.model.name) for source in config.teachers]
+
+
+def _unlabelled_images(run: Run, train: Any, held_out: list[Path]) -> list[Path]:
+    given = expand_images([Path(run.config.unlabelled)]) if run.config.get("unlabelled") else []
+    if not (given := sorted({*given, *getattr(train, "unlabelled", ())})):
+        return []
+    kept = without_near_copies(given, held_out)
+    labelled = are_copies(signatures_of(kept), signatures_of(train.image_paths()))
+    kept = [path for path, known in zip(kept, labelled, strict=True) if not known]
+    left_out = f", without {len(given) - len(kept):,} copies of labelled or held-out ones"
+    say(f"unlabelled: {len(kept):,} images" + left_out * (len(kept) < len(given)))
+    return kept
+
+
+def _examples(vectors: list[Tensor], rows: range, labels: list[int]) -> Examples:
+    kept = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:_MOST_FITTED]
+    return Examples([each[rows.start + kept] for each in vectors], torch.tensor(labels)[kept])
+
+
+def fit_lessons(run: Run, teachers: list[Teacher]) -> tuple[Lessons, dict[str, Any]]:
+    """Return the lessons, and a record of each teacher's weight and held-out accuracy."""
+    assert run.splits is not None
+    datasets = {
+        name: DATASETS.build(loader["dataset"]) for name, loader in run.splits.loaders.items()
+    }
+    train, held = datasets.pop("train"), datasets.get("validation")
+    classes = train.metainfo["classes"]
+    unlabelled = _unlabelled_images(
+        run, train, [p for d in datasets.values() for p in d.image_paths()]
+    )
+    held = held if held and held.metainfo["classes"] == classes else None
+    labelled = train.image_paths() + (held.image_paths() if held else [])
+    has_head = [teacher.classes == classes for teacher in teachers]
+    passes = [
+        vectors_of(run, teacher, labelled + unlabelled, with_logits=own)
+        for teacher, own in zip(teachers, has_head, strict=True)
+    ]
+    student = module_teacher(run.job.pretrained_network(run.config), "(the student, frozen)")
+    passes.append(vectors_of(run, student, labelled))
+    started, vectors = time.monotonic(), [each.values for each in passes]
+    committee = fit_committee(
+        _examples(vectors, range(len(train)), train.labels),
+        held and _examples(vectors, range(len(train), len(labelled)), held.labels),
+        len(classes),
+        has_head,
+    )
+    rows = {str(path): row for row, path in enumerate(labelled + unlabelled)}
+    live = teachers if _settings(run.config)["live"] else []
+    *accuracies, students, together = committee.accuracies
+    trios = zip(teachers, committee.shares.tolist(), accuracies, strict=True)
+    return Lessons(committee, rows, vectors[:-1], unlabelled, live), {
+        "members": [{"name": t.name, "weight": share, "accuracy": own} for t, share, own in trios],
+        "committee_accuracy": together,
+        "frozen_student_accuracy": students,
+        "unlabelled_images": len(unlabelled),
+        "seconds": sum(each.seconds for each in passes) + time.monotonic() - started,
+    }
+
+
+def consult_teachers(run: Run) -> Run:
+    """Return the run with its teachers' lessons, unless none of them beats the frozen student."""
+    if not run.job.takes_lessons or not run.config.get("teachers"):
+        return run
+    with config_errors():
+        lessons, record = fit_lessons(run, load_teachers(run.config))
+    for each in record["members"]:
+        say(
+            f"teacher {each['name']}: held-out accuracy {each['accuracy']:.3f}, weight {each['weight']:.2f}"
+        )
+    run = replace(run, notes={**run.notes, "teachers": record})
+    if not lessons.committee.weights.any():
+        say("No teacher is better than the student on these images, so it trains without them")
+        return run
+    config = overridden(run.config, {})
+    run.job.add_projections(config, WIDTH, _settings(config)["weight"])
+    return replace(run, config=config, lessons=lessons)

@@ -1,0 +1,56 @@
+"""Each teacher's own score and cost, and that of the whole committee, for a comparison."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from mmengine.registry import DATASETS
+from torch import Tensor
+
+from ensemble_plugins.engine.pipeline import prepare
+from ensemble_plugins.engine.run import Run
+from ensemble_plugins.engine.scoring import Scorer
+from ensemble_plugins.engine.teaching.lessons import fit_lessons, load_teachers
+from ensemble_plugins.engine.teaching.vectors import vectors_of
+from ensemble_plugins.teachers.teacher import Teacher
+
+
+def _costs(teacher: Teacher, side: int) -> dict[str, int]:
+    network = teacher.network.cpu()
+    return {
+        "parameters": sum(parameter.numel() for parameter in network.parameters()),
+        "flops": count_flops(network, torch.zeros(1, 3, *(teacher.size or (side, side)))),
+    }
+
+
+def score_teachers(run: Run) -> dict[str, Any]:
+    """Return the test metrics and costs of each teacher in ``members``, and of the ``committee``."""
+    run = prepare(run)
+    assert run.splits is not None
+    assert run.splits.test is not None
+    teachers, dataset = load_teachers(run.config), DATASETS.build(run.splits.test.loader["dataset"])
+    committee, paths = fit_lessons(run, teachers)[0].committee, dataset.image_paths()
+    pairs = list(zip(teachers, committee.heads, strict=True))
+    vectors = [vectors_of(run, t, paths, with_logits=bool(head.own)).values for t, head in pairs]
+    scorer = Scorer(run, run.splits.test)
+
+    def score(features: Tensor, logits: Tensor) -> dict[str, float]:
+        def results(batch: Any) -> Sequence[Any]:
+            rows, labels = (batch["data_samples"][key] for key in ("index", "label"))
+            return run.job.as_results(features[rows], logits[rows], labels)
+
+        return scorer.score(scorer.answer(results))
+
+    members = [
+        {"name": teacher.name, "weight": share}
+        | score(head.features(own), head.logits(own))
+        | _costs(teacher, dataset.size)
+        for (teacher, head), own, share in zip(
+            pairs, vectors, committee.shares.tolist(), strict=True
+        )
+    ]
+    if not (used := [each for each in members if each["weight"]]):
+        return {"members": members, "committee": None}
+    costs = {key: sum(each[key] for each in used) for key in ("parameters", "flops")}
+    together = score(committee.joined(vectors), committee.logits(vectors))
+    return {"members": members, "committee": together | costs | {"members": len(used)}}

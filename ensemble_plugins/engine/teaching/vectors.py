@@ -1,0 +1,70 @@
+"""Passing images through a teacher once, or finding its vectors in the cache."""
+
+import time
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from mmengine.dist import all_gather_object, get_dist_info
+from torch import Tensor
+
+from ensemble_plugins.engine.data.images import LabelledImages, Normalise
+from ensemble_plugins.engine.run import Run
+from ensemble_plugins.engine.runner.precision import training_precision
+from ensemble_plugins.io.inspection import inspect_images
+from ensemble_plugins.io.labels.samples import Sample
+from ensemble_plugins.io.parallel import in_threads
+from ensemble_plugins.io.progress import track
+from ensemble_plugins.teachers.cache import Entry, VectorCache
+from ensemble_plugins.teachers.frozen import IMAGENET
+from ensemble_plugins.teachers.teacher import Teacher
+
+_BATCH, _BATCHES_A_WRITE = 32, 16
+
+
+class Vectors(NamedTuple):
+    values: Tensor
+    seconds: float
+    """What they took to compute, whether now or in the run that cached them."""
+
+
+def vectors_of(
+    run: Run, teacher: Teacher, paths: Sequence[Path], *, with_logits: bool = False
+) -> Vectors:
+    """Return a teacher's vector of each whole image. The ranks share the work."""
+    tested = run.config.test_dataloader.dataset
+    framing = {key: tested[key] for key in ("crop_mode", "levels") if key in tested}
+    side = max(teacher.size or [tested.size])
+    images = LabelledImages([Sample(path, "") for path in paths], [""], side, **framing)
+    precision = training_precision(run.config, run.device)
+    cache = VectorCache(teacher, (side, framing, with_logits, precision._enabled))
+    digests = [facts.digest for facts in inspect_images(paths)]
+    rank, ranks = get_dist_info()
+    found = cache.read(digests[rank::ranks])
+    missing = [row for row in range(rank, len(paths), ranks) if digests[row] not in found]
+    normalise = Normalise(IMAGENET).to(run.device)
+    pixels, starts = in_threads(images.inputs, missing), range(0, len(missing), _BATCH)
+    new: list[tuple[bytes, Entry]] = []
+    for start in track(starts, f"teacher {teacher.name}", len(starts)) if missing else ():
+        started, rows = time.monotonic(), missing[start : start + _BATCH]
+        batch = teacher.adapt(normalise.scale(torch.stack([*islice(pixels, _BATCH)])), IMAGENET)
+        with precision:
+            values = teacher.vectors(batch, with_logits=with_logits).half().cpu()
+        if not values.isfinite().all():
+            raise ValueError(
+                f"the teacher {teacher.name} gives numbers that are not finite: leave it out"
+            )
+        seconds = (time.monotonic() - started) / len(rows)
+        new += [
+            (digests[row], (own, seconds)) for row, own in zip(rows, values.numpy(), strict=True)
+        ]
+        if len(new) >= _BATCH * _BATCHES_A_WRITE or start == starts[-1]:
+            cache.write(new)
+            found.update(new)
+            new = []
+    found = {key: entry for part in all_gather_object(found) for key, entry in part.items()}
+    vectors, times = zip(*(found[digest] for digest in digests), strict=True)
+    return Vectors(torch.from_numpy(np.stack(vectors)), sum(times) / ranks)
