@@ -1,0 +1,155 @@
+"""Teachers under ``train`` and ``compare``. A picture's class is the place of a faint mark."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+from torch import nn
+
+import ensemble_plugins
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.teaching import lessons
+from ensemble_plugins.teachers.teacher import Teacher
+
+OPTIONS = {"train_cfg.max_epochs": 1, "amp": False, "train_dataloader.batch_size": 8}
+
+
+def write_marked(root, classes, images, seed=0):
+    random = np.random.default_rng(seed)
+    for label, number in np.ndindex(classes, images):
+        pixels = random.integers(0, 256, (32, 32, 3), np.uint8)
+        pixels[0] = 0
+        pixels[0, label] = 255
+        (root / f"class{label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(root / f"class{label}/{number}.png")
+    return root
+
+
+class Row(nn.Module):
+    """Reads one row of pixels. The first row tells the class, and any other is noise."""
+
+    seen = 0
+
+    def __init__(self, row):
+        super().__init__()
+        self.register_buffer("row", torch.tensor(row))
+
+    def forward(self, images):
+        Row.seen += len(images)
+        return images[:, 0, self.row]
+
+
+@pytest.fixture
+def marked(cli, tmp_path, monkeypatch):
+    """Write the data, and let ``wise`` and ``blind`` name teachers."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    rows, load = {"wise": 0, "blind": 9}, lessons.load_teacher
+
+    def named(name, *rest):
+        return Teacher(Row(rows[name]), {}, (32, 32), name) if name in rows else load(name, *rest)
+
+    monkeypatch.setattr(lessons, "load_teacher", named)
+    for seed, (part, images) in enumerate({"train": 6, "val": 6, "test": 3}.items()):
+        write_marked(tmp_path / "data" / part, 4, images, seed)
+
+    def train(folder="run", config="classification/split_head_demo", options=(), **arguments):
+        options = {**OPTIONS, **dict(options)}
+        return ensemble_plugins.train(
+            config, data="data", work_dir=folder, device="cpu", cfg_options=options, **arguments
+        )
+
+    return train
+
+
+def test_teachers_are_weighed_cached_and_left_out_of_the_export(marked):
+    options = {"calibrate": True, "model.mixup": 0.5}
+    first = marked(teachers=["wise", "blind"], options=options)
+    wise, blind = first["teachers"]["members"]
+    assert (wise["accuracy"], first["teachers"]["committee_accuracy"]) == (1, 1)
+    assert blind["weight"] < 0.05
+    assert first["train_seconds"] > Checkpoint.read("run/final.pth").meta["train_seconds"]
+    Row.seen = 0
+    assert marked("again", teachers=["wise", "blind"], options=options)["nll"] == first["nll"]
+    assert Row.seen == 0
+    ensemble_plugins.export("run/final.pth", "export")
+    stock = timm.create_model("local-dir:export", pretrained=True)
+    assert first["parameters"] == sum(p.numel() for p in stock.parameters())
+
+
+def test_a_teacher_that_is_no_better_than_the_student_changes_nothing(marked, write_classes):
+    shutil.rmtree("data")
+    write_classes(Path("data"), images=12)
+    shutil.copytree("data", "more")
+    torch.manual_seed(0)
+    alone = marked("alone")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Row, "forward", lambda _, images: torch.randn(len(images), 8))
+        taught = marked(teachers=["blind"])
+    assert taught["teachers"]["members"][0]["weight"] == 0
+    assert taught["nll"] == alone["nll"]
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_unlabelled_images_train_but_copies_of_held_out_ones_never_do(marked, live):
+    write_marked(Path("more"), 4, 2, seed=9)
+    for part in ("val", "test"):
+        shutil.copytree(f"data/{part}", f"more/{part}")
+    options = {"calibrate": True, "teaching.live": live}
+    metrics = marked(teachers=["wise"], unlabelled="more", options=options)
+    assert metrics["teachers"]["unlabelled_images"] == 8
+    assert Checkpoint.read("run/final.pth").meta["iter"] == (24 + 8) // 8
+    write_marked(Path("more"), 4, 3, seed=9)
+    with pytest.raises(FileExistsError, match="differs in"):
+        marked(teachers=["wise"], unlabelled="more", options=options, resume=True)
+
+
+def test_unlabelled_images_need_a_teacher(marked):
+    with pytest.raises(ValueError, match="add --teacher"):
+        marked(unlabelled="data")
+
+
+def test_a_users_own_model_teaches_another_architecture(marked, write_classes):
+    shutil.rmtree("data")
+    write_classes(Path("data"), images=12)
+    marked("big", model="test_convnext")
+    ensemble_plugins.export("big/final.pth", "export")
+    metrics = marked(teachers=["big/final.pth", "export"], options={"calibrate": True})
+    checkpoint, export = metrics["teachers"]["members"]
+    assert checkpoint["accuracy"] == export["accuracy"]
+    assert Checkpoint.read("run/final.pth").config["model"]["name"] == "test_resnet"
+
+
+def test_an_embedding_learns_its_catalogue_and_is_tested_again(cli, marked):
+    write_marked(Path("more"), 4, 3, seed=9)
+    options = {"train_dataloader.batch_size": 10, "train_dataloader.sampler.images": 30}
+    with pytest.warns(UserWarning, match="also train"):
+        metrics = marked("run", "retrieval/demo", options, teachers=["wise"], unlabelled="more")
+    assert "teachers: " in min(Path("run").glob("*/*.log")).read_text("utf-8")
+    tested = cli.json("test", "retrieval/demo", "run/final.pth", "--data", "data")
+    assert tested["map@r"] == pytest.approx(metrics["map@r"])
+
+
+def test_a_comparison_scores_each_teacher_and_never_teaches_the_baseline(cli, marked):
+    options = [f"{key}={value}" for key, value in OPTIONS.items()]
+    flags = "--data", "data", "--seeds", 1, "--work-dir", "run", "--teacher", "wise"
+    printed = cli("compare", "classification/split_head_demo", *flags, "--cfg-options", *options)
+    comparison = json.loads(Path("run/comparison.json").read_text())
+    assert comparison["teachers"][0]["score"] == comparison["ceiling"]["mean"] == 1
+    assert "teacher: wise" in printed
+    assert "teachers" not in json.loads(Path("run/baseline/seed0/metrics.json").read_text())
+
+
+def test_the_rate_and_the_schedule_follow_the_model_and_the_data(marked):
+    options = {"optim_wrapper.optimizer.lr": "auto", "train_cfg.max_epochs": "auto"}
+    options |= {"auto_epochs.passes": 1, "auto_epochs.min_steps": 6}
+    first = marked(options=options)
+    assert Checkpoint.read("run/final.pth").meta["iter"] == 6
+    options |= {"auto_epochs.passes": 100, "auto_epochs.max_steps": 9, "model.ensemble": None}
+    second = marked("second", options=options, seed=1)
+    assert Checkpoint.read("second/final.pth").meta["iter"] == 9
+    assert first["learning_rate"]["rate"] == second["learning_rate"]["rate"]
