@@ -8,7 +8,7 @@ from unittest import mock
 
 from benchmarks.suite.manifest import MANIFEST, RESULTS, read_manifest
 from benchmarks.suite.running import run_study
-from benchmarks.suite.splits import SPLITS, write_splits
+from benchmarks.suite.splits import LABELLED, SPLITS, write_splits
 from benchmarks.suite.tables import PAGES, with_tables
 from ensemble_plugins.cli.allocator import keep_freed_memory
 from ensemble_plugins.engine.runner.devices import choose_device
@@ -22,6 +22,7 @@ def main() -> None:
     add("study", help="a name in the manifest")
     add("--data", nargs="+", required=True, metavar="NAME=DIR", help="the sets to run on")
     add("--arms", nargs="+", default=[], help="default: all")
+    add("--seeds", type=int, metavar="N", help="make only the first N seeds")
     add("--widerface", metavar="DIR", help="WIDER FACE, for the studies of faces")
     add("--manifest", type=Path, default=MANIFEST)
     add("--results", type=Path, default=RESULTS)
@@ -48,10 +49,11 @@ def main() -> None:
             # A run is charged its processor time, which other work on the machine hardly changes.
             stack.enter_context(mock.patch("time.monotonic", time.process_time))
         for name, root in sets.items():
-            data = args.work_dir / "data" / name if name in SPLITS else Path(root)
+            data, copies = Path(root), args.work_dir / "data" / f"{name}{study.side}"
             if name in SPLITS:
-                write_splits(name, Path(root), data)
-            run_study(study, name, data, args.work_dir, device, args.arms)
+                write_splits(name, data, copies, study.side)
+                data = copies / LABELLED
+            run_study(study, name, data, args.work_dir, device, args.arms, args.seeds)
 
 
 if __name__ == "__main__":

@@ -47,6 +47,10 @@ class Study:
     """The title and the metric of each column, where one set has several scores."""
     widerface: bool = False
     """Whether the test adds WIDER FACE's heavily occluded faces."""
+    side: int = 128
+    """The short side of the copies of the images that it trains on."""
+    unlabelled: bool = False
+    """Whether the arms with teachers also get the set's unlabelled images."""
     results: Path = RESULTS
 
     @property

@@ -9,6 +9,7 @@ from typing import Any
 from mmengine import Config
 
 from benchmarks.suite.manifest import Study
+from benchmarks.suite.splits import UNLABELLED
 from ensemble_plugins.api.jobs import job_named
 from ensemble_plugins.engine.compare.arms import arms_of
 from ensemble_plugins.engine.compare.comparison import compare_runs
@@ -27,6 +28,7 @@ def recipe_digest(config: Config) -> str:
     for node in nested_dicts(settings):
         node.pop("data_root", None)
         node.pop("widerface", None)
+        node.pop("unlabelled", None)
         node.pop("stable_splits", None)  # the same in every study
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
 
@@ -53,6 +55,11 @@ class KeptRuns(Runs):
         if not (metrics := self._recall(arm, folder, config)):
             self._keep(arm, folder, config, metrics := super().metrics(arm, folder, config))
         return metrics
+
+    def teachers(self, config: Config) -> dict[str, Any]:
+        if not (scores := self._recall("teachers", "scores", config)):
+            self._keep("teachers", "scores", config, scores := super().teachers(config))
+        return scores
 
     def together(self, folders: Sequence[str], config: Config, note: str) -> dict[str, Any] | None:
         name = f"of{len(folders)}"
@@ -94,15 +101,24 @@ def study_config(study: Study, rivals: Sequence[str]) -> Config:
 
 
 def run_study(
-    study: Study, data_set: str, data: Path, work_dir: Path, device: str, arms: Sequence[str] = ()
+    study: Study,
+    data_set: str,
+    data: Path,
+    work_dir: Path,
+    device: str,
+    arms: Sequence[str] = (),
+    most_seeds: int | None = None,
 ) -> None:
     """Make the runs that are missing, of every arm or of the two main ones and ``arms``."""
     others = [name for name in arms or study.arms if name not in ("ensemble", "baseline")]
-    counts = {name: study.arms[name].seeds or study.seeds for name in others}
-    for seeds in sorted({study.seeds, *counts.values()}, reverse=True):
+    most = min(study.seeds, most_seeds or study.seeds)
+    counts = {name: min(study.arms[name].seeds or most, most) for name in others}
+    for seeds in sorted({most, *counts.values()}, reverse=True):
         config = study_config(study, [name for name in others if counts[name] == seeds])
         config.metric, config.ceiling = study.metric, study.ceiling
         set_data_root(config, data)
+        if study.unlabelled:
+            config.unlabelled = str(data.with_name(UNLABELLED))
         set_default(config, stable_splits=False)  # exact shares, of data that never grows
         run = Run(job_named(config.job), config, work_dir / study.name / data_set, device)
         runs = KeptRuns(study, data_set, run)

@@ -4,7 +4,9 @@ The training sets are small, so that the suite fits on a CPU. What that leaves o
 validation, since a hundred images cannot tell two recipes apart.
 """
 
+import random
 from collections.abc import Callable
+from itertools import groupby
 from pathlib import Path
 
 from PIL import ImageOps
@@ -15,7 +17,7 @@ from ensemble_plugins.io.labels.cutting import hold_out
 from ensemble_plugins.io.labels.samples import Sample, class_names, read_labelled
 
 Parts = dict[str, list[Sample]]
-_SIDE = 128
+LABELLED, UNLABELLED = "labelled", "unlabelled"
 
 
 def _three_parts(samples: list[Sample], test_share: float, val_share: float) -> Parts:
@@ -30,12 +32,31 @@ def _birds(root: Path) -> Parts:
     return _three_parts([sample for sample in samples if sample.label in kept], 1 / 3, 0.4)
 
 
+def _few_birds(root: Path) -> Parts:
+    """The same test. Of the other images, 35% train and 12% validate, and the rest lose labels."""
+    parts = _birds(root)
+    rest, train = hold_out(parts["train"] + parts["val"], 0.35)
+    unlabelled, val = hold_out(rest, 0.19)
+    return {"train": train, "val": val, "test": parts["test"], UNLABELLED: unlabelled}
+
+
 def _groceries(root: Path) -> Parts:
     parts = {
         name: [Sample(path, path.parent.name) for path in sorted((root / name).rglob("*.jpg"))]
         for name in ("train", "val", "test")
     }
-    return parts | {"train": hold_out(parts["train"], 0.6)[0]}
+    train, unlabelled = hold_out(parts["train"], 0.6)
+    return parts | {"train": train, UNLABELLED: unlabelled}
+
+
+def _packages(root: Path) -> Parts:
+    """The groceries' 31 classes of packaged goods, with 12 training images each."""
+    parts = {
+        name: [Sample(p, p.parent.name) for p in sorted((root / name / "Packages").rglob("*.jpg"))]
+        for name in ("train", "val", "test")
+    }
+    classes = groupby(parts["train"], lambda sample: sample.label)
+    return parts | {"train": [s for _, own in classes for s in random.Random(0).sample([*own], 12)]}
 
 
 def _aerial(root: Path) -> Parts:
@@ -63,6 +84,16 @@ def _unseen_groceries(root: Path) -> Parts:
     return _by_class([Sample(path, path.parent.name) for path in paths[::3]], 30, 20)
 
 
+def _with_catalogue(split: Callable[[Path], Parts]) -> Callable[[Path], Parts]:
+    """Half of each test class becomes an unlabelled catalogue. The other half is searched."""
+
+    def divided(root: Path) -> Parts:
+        parts = split(root)
+        return parts | dict(zip(("test", UNLABELLED), hold_out(parts["test"], 0.5), strict=True))
+
+    return divided
+
+
 def _omniglot(root: Path) -> Parts:
     def characters(name: str, step: int) -> list[Sample]:
         folders = sorted((root / name).glob("*/*/"))[::step]
@@ -82,19 +113,27 @@ SPLITS: dict[str, Callable[[Path], Parts]] = {
     "unseen_birds": _unseen_birds,
     "unseen_groceries": _unseen_groceries,
     "omniglot": _omniglot,
+    "few_birds": _few_birds,
+    "packages": _packages,
+    "catalogue_birds": _with_catalogue(_unseen_birds),
+    "catalogue_groceries": _with_catalogue(_unseen_groceries),
 }
 
 
-def write_splits(name: str, root: Path, folder: Path) -> None:
-    """Write the data set at ``root`` as ``train/``, ``val/`` and ``test/``, once."""
+def write_splits(name: str, root: Path, folder: Path, side: int) -> None:
+    """Write the data set at ``root`` as ``train/``, ``val/`` and ``test/``, once.
+
+    They go into ``folder/labelled``, and any unlabelled images into ``folder/unlabelled``.
+    """
     if folder.exists():
         return
     with staged(folder) as scratch:
         for part, samples in SPLITS[name](root).items():
             for path, label, *_ in samples:
-                (scratch / part / label).mkdir(parents=True, exist_ok=True)
-                image = ImageOps.cover(read_image(path), (_SIDE, _SIDE))
-                target = scratch / part / label / f"{path.stem}.ppm"
+                place = scratch / (part if part == UNLABELLED else f"{LABELLED}/{part}/{label}")
+                place.mkdir(parents=True, exist_ok=True)
+                image = ImageOps.cover(read_image(path), (side, side))
+                target = place / f"{path.stem}.ppm"
                 while target.exists():  # the groceries' own splits repeat their files' names
                     target = target.with_stem(f"{target.stem}_")
                 image.save(target)

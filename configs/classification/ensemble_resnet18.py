@@ -1,6 +1,13 @@
-"""Fine-tunes a ResNet-18 with a split head, lets three runs part from it, and averages them."""
+"""The default: a split head that learns from teachers, on ResNet-18 or any --model."""
 
-_base_ = "./published/split_head_resnet18.py"
+_base_ = ["../_base_/fine_tuning.py", "../_base_/teachers.py"]
 
-# Lengths are shares of max_epochs: 23 epochs together and 6 for each run, to the baseline's 42.
-merge = dict(members=3, start=0.55, length=0.15)
+model = dict(ensemble=dict(members=4))
+linear_probe = "both"
+baseline = dict(linear_probe="before")  # a second probe lowers a plain model's accuracy
+train_cfg = dict(max_epochs="auto")
+optim_wrapper = dict(
+    optimizer=dict(lr="auto"),
+    paramwise_cfg=dict(custom_keys={"network.ensemble.projections": dict(lr_mult=2)}),
+)
+tune = dict(model=dict(ensemble=dict(diversity_weight=(0.03, 3))))

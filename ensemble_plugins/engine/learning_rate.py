@@ -20,7 +20,7 @@ from ensemble_plugins.engine.data.images import Normalise
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.io.progress import say
 
-_DEFAULTS = {"factor": 3.0, "most": 1e-2, "new_layers": 1e-3}
+_DEFAULTS = {"factor": 2.5, "most": 1e-2, "new_layers": 1e-3}
 _IMAGES, _LEAST = 48, 1e-6
 
 

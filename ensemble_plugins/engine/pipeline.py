@@ -11,6 +11,7 @@ from mmengine.dist import is_main_process
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.checkpoints.load_from import start_file
 from ensemble_plugins.engine.config.editing import overridden
+from ensemble_plugins.engine.config.epochs import with_epochs
 from ensemble_plugins.engine.config.errors import config_errors
 from ensemble_plugins.engine.data.checks import Digests, check_data
 from ensemble_plugins.engine.data.framing import frame
@@ -28,7 +29,13 @@ Stage = Callable[[Run, Any], Checkpoint]
 
 def _check_keys(run: Run) -> None:
     temperature, plan = run.config.get("calibrate"), run.plan
-    asked = {"calibrate": temperature, "merge.bagging": plan and plan.bagging}
+    if run.config.get("unlabelled") and not run.config.get("teachers"):
+        raise ValueError("only teachers can label the images of --unlabelled: add --teacher NAME")
+    asked = {
+        "linear_probe": run.config.get("linear_probe"),
+        "calibrate": temperature,
+        "merge.bagging": plan and plan.bagging,
+    }
     for key in (key for key, value in asked.items() if value and key not in run.job.config_keys):
         raise ValueError(f"a {run.config.job} config cannot have `{key}`: remove it")
     is_number = isinstance(temperature, int | float) and 0 < temperature < math.inf
@@ -52,6 +59,8 @@ def prepare(run: Run) -> Run:
         if splits.train != config.train_dataloader:
             config.train_dataloader = splits.train
             run.job.configure(config, None)
+    with config_errors():
+        config = with_epochs(config)
     if validate := validation_settings(config):
         config.validate = validate | {"metric": validate["metric"] or run.metric}
     if config.get("calibrate") is True and not splits.validation:
@@ -76,7 +85,10 @@ def _check_resumable(run: Run, settings: dict[str, Any] | None) -> None:
 
 
 def run_stages(
-    run: Run, stages: Sequence[Stage], checkpoint: Checkpoint | None = None
+    run: Run,
+    stages: Sequence[Stage],
+    checkpoint: Checkpoint | None = None,
+    set_up: Sequence[Callable[[Run], Run]] = (),
 ) -> dict[str, Any]:
     """Return the metrics that the last stage leaves, or those of the same run, finished earlier.
 
@@ -101,6 +113,8 @@ def run_stages(
         ):
             if settings and is_main_process():
                 write_json(folder / files.SETTINGS, settings)
+            for step in set_up:
+                run = step(run)
             for stage in stages:
                 checkpoint = stage(run, checkpoint)
     assert checkpoint is not None

@@ -1,7 +1,7 @@
 """Scoring several models on the same images, alone and as a true ensemble."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -42,12 +42,18 @@ class Scorer:
     def predict(self, checkpoint: Checkpoint, title: str) -> Outputs:
         if (settings := self.run.job.loader_for(checkpoint, self.part.loader)) != self.settings:
             self._build(settings)
-        model, outputs = self.run.job.load_model(checkpoint).to(self.run.device), []
+        return self.collect(
+            self.run.job.load_model(checkpoint).to(self.run.device).test_step, title
+        )
+
+    def collect(self, step: Callable[[Any], list[Any]], title: str) -> Outputs:
+        """Return the results of ``step`` on each batch."""
+        if not self.settings:
+            self._build(self.part.loader)
+        outputs = []
         shown = track(self.loader, f"score {title}", len(self.loader))
         for batch in shown if is_main_process() else self.loader:
-            results = tree_map(
-                lambda v: v.cpu() if hasattr(v, "cpu") else v, model.test_step(batch)
-            )
+            results = tree_map(lambda v: v.cpu() if hasattr(v, "cpu") else v, step(batch))
             outputs.append(({key: batch[key] for key in batch if key != "inputs"}, results))
         return outputs
 

@@ -19,6 +19,9 @@ from ensemble_plugins.io.labels.splits import read_parts
 
 class TimmJob(Job):
     config_keys = frozenset({"merge.bagging"})
+    takes_lessons = True
+    is_pretrained: bool
+    """Whether the model is, where the config does not say."""
 
     def configure(self, config: Config, trained: Checkpoint | None) -> None:
         """Have timm load a ``load_from`` of another job, as it would pretrained weights."""

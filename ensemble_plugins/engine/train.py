@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ensemble_plugins.engine.learning_rate import find_learning_rate
 from ensemble_plugins.engine.pipeline import prepare, run_stages
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.stages.average import average
@@ -11,7 +12,12 @@ from ensemble_plugins.engine.stages.distil import distil
 from ensemble_plugins.engine.stages.evaluate import evaluate, save
 from ensemble_plugins.engine.stages.fit import fit
 from ensemble_plugins.engine.stages.fit_members import fit_members
+from ensemble_plugins.engine.teaching.lessons import consult_teachers
 
+SET_UP = (
+    find_learning_rate,  # with lr="auto", a range test
+    consult_teachers,  # with `teachers`, weighs them and notes what they say of each image
+)
 TRAINING = (
     fit,  # trains one model. With `merge`, the start that its members share
     fit_members,  # with `merge`, trains each member from that start
@@ -29,4 +35,4 @@ def train(run: Run) -> dict[str, Any]:
     """Train and test a config whose data is attached, and return the metrics."""
     run = choose(run)  # with `choose`, short trials settle what the config leaves open
     run = prepare(run)  # decides which images train, validate and test
-    return run_stages(run, TRAINING + FINISHING)
+    return run_stages(run, TRAINING + FINISHING, set_up=SET_UP)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ensemble_plugins.classification.ensemble.classifier_start import linear_probe
 from ensemble_plugins.classification.ensemble.head import head_of, is_ensemble
+from ensemble_plugins.core.checks import check_choice
 
 _BATCH, _KEPT = 32, 0.5
 
@@ -32,6 +33,10 @@ def _batches(model: Any, dataset: Any) -> Iterator[tuple[Tensor, Tensor]]:
 class LinearProbeHook(Hook):
     priority = "LOW"  # after the average over time has replaced the weights
 
+    def __init__(self, when: str) -> None:
+        check_choice("linear_probe", when, ("before", "both"))
+        self.when = when
+
     def _probe(self, runner: Runner, keep: float) -> None:
         model = runner.plain_model
         with runner.optim_wrapper.optim_context(model):  # in the precision of training
@@ -43,5 +48,6 @@ class LinearProbeHook(Hook):
 
     def after_train(self, runner: Runner) -> None:
         network = runner.plain_model.network
-        if runner.iter and not (is_ensemble(network) and head_of(network).branches):
+        is_tree = is_ensemble(network) and head_of(network).branches
+        if self.when == "both" and runner.iter and not is_tree:
             self._probe(runner, _KEPT)

@@ -7,7 +7,7 @@ from ensemble_plugins.engine.stages import choose
 
 
 def arms_of(config: Config) -> dict[str, Config]:
-    if not config.get("baseline") and not config.get("merge"):
+    if not any(map(config.get, ("baseline", "merge", "teachers"))):
         raise ValueError(
             "the config has no `baseline`: add the overrides that make the stock model"
         )

@@ -38,6 +38,10 @@ def table_rows(comparison: dict[str, Any]) -> list[list[str]]:
                 f"{arm['flops'] / 1e6:,.1f}",
             ]
         )
+    for each in comparison.get("teachers", ()):
+        score, weight = "" if each["score"] is None else f"{each['score']:.4f}", each["weight"]
+        costs = f"{each['parameters']:,}", f"{each['flops'] / 1e6:,.1f}"
+        rows.append([f"teacher: {each['name']} (weight {weight:.2f})", score, "", "", *costs])
     if ceiling := comparison.get("ceiling"):
         name = f"ceiling: {ceiling['members']} {ceiling['of']} together"
         scores = " ".join(f"{score:.4f}" for score in ceiling["scores"])

@@ -19,6 +19,7 @@ from ensemble_plugins.engine.data.splits import Part
 from ensemble_plugins.engine.data.trained_on import recorded
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.scoring import Scorer
+from ensemble_plugins.engine.teaching.scores import score_teachers
 from ensemble_plugins.engine.train import train
 from ensemble_plugins.engine.workdir import files
 from ensemble_plugins.io.atomic import write_json
@@ -63,6 +64,9 @@ class Runs:
         finally:  # a trial that diverges is over too
             if is_new:
                 self._count(arm, time.monotonic() - started)
+
+    def teachers(self, config: Config) -> dict[str, Any]:
+        return score_teachers(replace(self.run, config=config, resume=False))
 
     def together(
         self, folders: Sequence[str], config: Config, note: str

@@ -31,7 +31,10 @@ def overridden(config: Config, overrides: Mapping[str, Any]) -> Config:
 
 def baseline_of(config: Config) -> Config:
     """Return the config of the single stock model."""
-    return overridden(overridden(config, {"merge": DELETE}), config.get("baseline") or {})
+    return overridden(
+        overridden(config, dict.fromkeys(("merge", "teachers", "unlabelled"), DELETE)),
+        config.get("baseline") or {},
+    )
 
 
 def nested_dicts(node: Any) -> Iterator[dict[str, Any]]:

@@ -23,7 +23,13 @@ from ensemble_plugins.engine.runner.precision import optim_wrapper_type
 from ensemble_plugins.engine.runner.runner import QuietRunner
 from ensemble_plugins.engine.workdir import files
 
-_SPARING_HOOKS = ("CompiledOpsHook", "EMAHook", "NumClassCheckHook", "StartEmbedderHook")
+_SPARING_HOOKS = (
+    "CompiledOpsHook",
+    "EMAHook",
+    "LinearProbeHook",
+    "NumClassCheckHook",
+    "StartEmbedderHook",
+)
 """These leave the data set alone once training has begun."""
 
 
@@ -80,6 +86,8 @@ def build_trainer(run: Run, config: Config, folder: Path, title: str) -> Runner:
     if hook := time_average_hook(run.job, config):
         runner.register_hook(hook)
     with config_errors():
+        if run.lessons:
+            runner.take_lessons(run.lessons)
         runner.train_loop  # noqa: B018
         runner.optim_wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
     return runner

@@ -3,13 +3,14 @@
 import logging
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from mmengine.device import get_device
 from mmengine.logging import MessageHub
 from mmengine.model import is_model_wrapper
 from mmengine.optim import OptimWrapper, OptimWrapperDict
+from mmengine.registry import DATASETS
 from mmengine.runner import Runner
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -21,6 +22,7 @@ from ensemble_plugins.engine.config.errors import refuse_if_out_of_memory
 from ensemble_plugins.engine.runner.loaders import build_loader
 from ensemble_plugins.engine.runner.logs import PatientHub, log_norm_patiently
 from ensemble_plugins.engine.runner.precision import fast_kernels
+from ensemble_plugins.teachers.lessons import Lessons
 
 
 def _join_groups(optimizer: torch.optim.Optimizer) -> None:
@@ -47,6 +49,7 @@ class QuietRunner(Runner):
     """Keeps the full log in the work directory, and reads checkpoints without running code."""
 
     _has_loaded: bool
+    _train_dataloader: Any
 
     @property
     def plain_model(self) -> nn.Module:
@@ -93,6 +96,13 @@ class QuietRunner(Runner):
         if preprocessor := getattr(built, "data_preprocessor", None):
             preprocessor._non_blocking = get_device() == "cuda"  # the batches are pinned
         return built
+
+    def take_lessons(self, lessons: Lessons) -> None:
+        """Give the model its teachers' outputs, and the training set their unlabelled images."""
+        dataset = DATASETS.build(self._train_dataloader["dataset"])
+        dataset.add_unlabelled(lessons.unlabelled)
+        self._train_dataloader = {**self._train_dataloader, "dataset": dataset}
+        cast(Any, self.plain_model).lessons = lessons
 
     def build_evaluator(self, evaluator: Any) -> Any:
         return gather_in(Path(self.log_dir), super().build_evaluator(evaluator))

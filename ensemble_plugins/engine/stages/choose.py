@@ -17,8 +17,10 @@ from ensemble_plugins.engine.config.editing import (
     section,
     shortened,
 )
+from ensemble_plugins.engine.config.epochs import with_epochs
 from ensemble_plugins.engine.config.errors import config_errors
 from ensemble_plugins.engine.data.splits import tested_on_validation, why_no_validation
+from ensemble_plugins.engine.learning_rate import find_learning_rate
 from ensemble_plugins.engine.pipeline import prepare, run_stages
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.stages.calibrate import calibrate
@@ -69,7 +71,7 @@ def _trial_config(config: Config, settings: dict[str, Any]) -> Config:
     trial = overridden(
         baseline_of(config), changes | {"model": settings, "randomness": {"seed": 0}}
     )
-    return shortened(tested_on_validation(trial), config.choose.get("length", 1))
+    return shortened(with_epochs(tested_on_validation(trial)), config.choose.get("length", 1))
 
 
 def search_choices(run: Run, train: Callable[[str, Config], dict[str, Any]]) -> dict[str, Any]:
@@ -89,7 +91,14 @@ def search_choices(run: Run, train: Callable[[str, Config], dict[str, Any]]) -> 
         warnings.warn(f"`choose` takes its first values untried, since {cause}", stacklevel=1)
         return {"settings": first, "trials": []}
     metric = config.choose.get("metric") or run.metric
-    trials = Trials(metric, lambda name, settings: train(name, _trial_config(config, settings)))
+    seconds = []
+
+    def timed(name: str, settings: dict[str, Any]) -> dict[str, Any]:
+        metrics = train(name, _trial_config(config, settings))
+        seconds.append(metrics.get("train_seconds", 0))
+        return metrics
+
+    trials = Trials(metric, timed)
     trials.run(first)
     for key, (_, *others) in choices.items():
         for value in others:
@@ -98,7 +107,7 @@ def search_choices(run: Run, train: Callable[[str, Config], dict[str, Any]]) -> 
             except ValueError as error:
                 say(f"choose: {key}={value} is passed over: {error}")
     say("choose: " + ", ".join(f"model.{k}={v}" for k, v in trials.record["settings"].items()))
-    return {**trials.record, "metric": metric}
+    return {**trials.record, "metric": metric, "seconds": sum(seconds)}
 
 
 def choose(run: Run) -> Run:
@@ -112,7 +121,7 @@ def choose(run: Run) -> Run:
     def train(name: str, config: Config) -> dict[str, Any]:
         place = run.work_dir / FOLDER / name, run.device, f"{FOLDER}/{name}"
         trial = prepare(Run(run.job, config, *place, resume=resume, overwrite=not resume))
-        metrics = run_stages(trial, (fit, calibrate, evaluate))
+        metrics = run_stages(trial, (fit, calibrate, evaluate), set_up=[find_learning_rate])
         files.drop_weights(trial.work_dir)
         return metrics
 
@@ -122,4 +131,5 @@ def choose(run: Run) -> Run:
         record = search_choices(run, train)
         if is_main_process():
             write_json(run.work_dir / FOLDER / files.CHOICE, {"format_version": 1, **record})
-    return replace(run, config=settled(run.config, record["settings"]))
+    notes = {"choice": {"settings": record["settings"], "seconds": record.get("seconds", 0)}}
+    return replace(run, config=settled(run.config, record["settings"]), notes=notes)

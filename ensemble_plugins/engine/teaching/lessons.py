@@ -103,9 +103,7 @@ def consult_teachers(run: Run) -> Run:
     with config_errors():
         lessons, record = fit_lessons(run, load_teachers(run.config))
     for each in record["members"]:
-        say(
-            f"teacher {each['name']}: held-out accuracy {each['accuracy']:.3f}, weight {each['weight']:.2f}"
-        )
+        say("teacher {name}: held-out accuracy {accuracy:.3f}, weight {weight:.2f}".format(**each))
     run = replace(run, notes={**run.notes, "teachers": record})
     if not lessons.committee.weights.any():
         say("No teacher is better than the student on these images, so it trains without them")

@@ -1,11 +1,11 @@
 """Each teacher's own score and cost, and that of the whole committee, for a comparison."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from mmengine.registry import DATASETS
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
 from ensemble_plugins.engine.pipeline import prepare
 from ensemble_plugins.engine.run import Run
@@ -17,14 +17,16 @@ from ensemble_plugins.teachers.teacher import Teacher
 
 def _costs(teacher: Teacher, side: int) -> dict[str, int]:
     network = teacher.network.cpu()
+    with FlopCounterMode(display=False) as counter:
+        network(torch.zeros(1, 3, *(teacher.size or (side, side))))
     return {
         "parameters": sum(parameter.numel() for parameter in network.parameters()),
-        "flops": count_flops(network, torch.zeros(1, 3, *(teacher.size or (side, side)))),
+        "flops": counter.get_total_flops(),
     }
 
 
 def score_teachers(run: Run) -> dict[str, Any]:
-    """Return the test metrics and costs of each teacher in ``members``, and of the ``committee``."""
+    """Return the test metrics and costs of the ``members``, and of their ``committee``."""
     run = prepare(run)
     assert run.splits is not None
     assert run.splits.test is not None
@@ -35,11 +37,11 @@ def score_teachers(run: Run) -> dict[str, Any]:
     scorer = Scorer(run, run.splits.test)
 
     def score(features: Tensor, logits: Tensor) -> dict[str, float]:
-        def results(batch: Any) -> Sequence[Any]:
+        def results(batch: Any) -> list[Any]:
             rows, labels = (batch["data_samples"][key] for key in ("index", "label"))
             return run.job.as_results(features[rows], logits[rows], labels)
 
-        return scorer.score(scorer.answer(results))
+        return scorer.score(scorer.collect(results, "teachers"))
 
     members = [
         {"name": teacher.name, "weight": share}

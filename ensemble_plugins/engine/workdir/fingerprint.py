@@ -18,7 +18,8 @@ from ensemble_plugins.engine.data.checks import Digests
 from ensemble_plugins.engine.runner.precision import optim_wrapper_type
 from ensemble_plugins.engine.workdir.files import SETTINGS
 from ensemble_plugins.io.digests import file_digest
-from ensemble_plugins.io.images import is_hidden, list_images
+from ensemble_plugins.io.images import expand_images, is_hidden, list_images
+from ensemble_plugins.io.inspection import inspect_images
 
 FORMAT_VERSION = 2
 _ENVIRONMENT = {"device", "precision", "ranks", "version"}
@@ -53,6 +54,14 @@ def file_digests(config: Config) -> dict[str, str]:
     return digests
 
 
+def _teaching_files(config: Config) -> list[object]:
+    """Return the digests of the teachers that are files, and of the unlabelled images."""
+    teachers = [start_file(each) for each in config.get("teachers") or () if isinstance(each, str)]
+    images = expand_images([Path(config.unlabelled)]) if config.get("unlabelled") else []
+    digests: list[object] = [file_digest(path) for path in teachers if path.is_file()]
+    return digests + [facts.digest for facts in inspect_images(images)]
+
+
 def _environment(config: Config, device: str) -> dict[str, Any]:
     return {
         "device": torch.device(device).type,
@@ -69,6 +78,8 @@ def settings_of(config: Config, device: str, read: Digests) -> dict[str, Any]:
         settings.pop(key, None)
     settings["images_digest"] = read.images
     settings |= {"annotations_digest": read.records} if read.records else file_digests(config)
+    if read_too := _teaching_files(config):
+        settings["teaching_digest"] = hashlib.sha256(repr(read_too).encode()).hexdigest()
     start = start_file(config.load_from) if config.get("load_from") else Path()
     settings["load_from_digest"] = file_digest(start) if start.is_file() else None
     settings |= {"format_version": FORMAT_VERSION, **_environment(config, device)}

@@ -27,14 +27,27 @@ from ensemble_plugins.retrieval.runner.encoder import Encoder
 from ensemble_plugins.retrieval.runner.foreign_checkpoints import as_trained, from_own_model
 from ensemble_plugins.retrieval.runner.model import StartEmbedderHook
 from ensemble_plugins.retrieval.runner.pictures import contact_sheet
+from ensemble_plugins.teachers.teacher import Teacher
 
 
 class RetrievalJob(TimmJob):
-    metric = "recall@1"
+    metric, is_pretrained = "recall@1", True
     new_layers = ("embedder.",)  # whitening draws a rotation
 
     load_model = staticmethod(load_model)
     from_own_model = staticmethod(from_own_model)
+
+    def add_projections(self, config: Config, width: int, weight: float | None) -> None:
+        config.model.teacher_widths = [width]
+        if weight is not None:
+            config.model.teacher_weight = weight
+
+    def as_results(self, vectors: Tensor, logits: Tensor, labels: Tensor) -> list[Any]:
+        return [{"vector": vector, "sizes": (len(vector),)} for vector in vectors]
+
+    def as_teacher(self, source: Checkpoint | Path) -> Teacher:
+        model = load_model(source)
+        return Teacher(model.network(), model.preprocessing, (model.image_size,) * 2)
 
     def combine(self, outputs: Sequence[list[Any]]) -> list[Any]:
         """Join the members' vectors, so that a cosine is the mean of theirs."""
@@ -67,6 +80,7 @@ class RetrievalJob(TimmJob):
             config.model.preprocessing = load_model(trained).preprocessing
             config.model.num_classes = trained.config["model"]["num_classes"]
             config.model.pretrained = False
+            config.model.teacher_widths = trained.config["model"].get("teacher_widths")
         config.model.image_size = size
 
     def import_checkpoint(

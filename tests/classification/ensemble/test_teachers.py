@@ -1,0 +1,103 @@
+"""Teachers and linear probes in a user's own loop."""
+
+import copy
+import math
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ensemble_plugins import Teachers
+from ensemble_plugins.classification import EnsembleTask, fold, linear_probe, member_outputs, wrap
+
+
+@pytest.fixture
+def images():
+    return torch.randn(8, 3, 32, 32)
+
+
+@pytest.fixture
+def teacher():
+    return timm.create_model("test_convnext")
+
+
+def student(**settings):
+    return timm.create_model("ensemble_test_resnet", num_classes=4, **settings)
+
+
+def test_each_teacher_gets_its_own_normalisation_and_size(images):
+    vit = timm.create_model("test_vit", img_size=48, pretrained_cfg_overlay={"mean": (0.1,) * 3})
+    teachers = Teachers([vit, nn.Flatten()], {"mean": (0.3,) * 3, "std": (0.2,) * 3})
+    pixels = F.interpolate(0.2 * images + 0.3, 48, mode="bicubic", antialias=True)
+    maps = vit.eval().forward_features((pixels - 0.1) / vit.pretrained_cfg["std"][0])
+    expected = [vit.forward_head(maps, pre_logits=True), images.flatten(1)]
+    torch.testing.assert_close(teachers(images), expected, atol=1e-4, rtol=1e-4)
+    assert teachers.widths[0] == vit.num_features
+    assert all(parameter.requires_grad for parameter in vit.parameters())
+
+
+def test_a_name_that_is_no_teacher_is_refused():
+    with pytest.raises(ValueError, match="not a file, an export or a pretrained timm model"):
+        Teachers("runs/finl.pth")
+
+
+def test_teachers_are_in_no_state_dict_copy_or_optimiser_and_fold_drops_them(teacher, images):
+    model, stock = student(teachers=[teacher]), timm.create_model("test_resnet", num_classes=4)
+    extra = model.state_dict().keys() - stock.state_dict().keys()
+    assert extra == {"ensemble.projections.0.weight", "ensemble.projections.0.bias"}
+    assert len([*model.parameters()]) == len([*stock.parameters()]) + 2
+    assert copy.deepcopy(model).ensemble.teachers is model.ensemble.teachers
+    stock.load_state_dict(fold(model).state_dict())
+    torch.testing.assert_close(stock.eval()(images), model.eval()(images))
+
+
+def test_the_student_learns_its_teachers_vectors_without_labels(teacher, images):
+    task = EnsembleTask(model := student(teachers=[teacher]))
+    optimiser, losses = torch.optim.Adam(model.parameters(), 1e-2), []
+    for _ in range(8):
+        optimiser.zero_grad()
+        (result := task(images, torch.full((8,), -1)))["loss"].backward()
+        optimiser.step()
+        losses.append(result["teachers"].item())
+    assert losses[-1] < losses[0] / 2
+    assert all(parameter.grad is not None for parameter in model.parameters())  # as DDP needs
+
+
+def test_unlabelled_images_add_nothing_to_the_label_loss(teacher, images):
+    task, labels = EnsembleTask(student(teachers=[teacher]).eval()), torch.arange(8) % 4
+    some = task(images, labels.masked_fill(torch.arange(8) > 4, -1))
+    torch.testing.assert_close(some["members"], task(images[:5], labels[:5])["members"])
+    assert len(some["output"]) == 8
+
+
+def test_vectors_of_your_own_give_the_same_loss(teacher, images):
+    live, labels = student(teachers=[teacher]), torch.arange(8) % 4
+    cached = student(teacher_widths=live.ensemble.teachers.widths)
+    cached.load_state_dict(live.state_dict())
+    given = EnsembleTask(cached)(images, labels, teacher_vectors=live.ensemble.teachers(images))
+    torch.testing.assert_close(given["loss"], EnsembleTask(live)(images, labels)["loss"])
+    with pytest.raises(ValueError, match="pass teacher_vectors"):
+        EnsembleTask(cached)(images, labels)
+
+
+def test_a_new_mobilenet_starts_near_chance_and_a_trained_one_is_unchanged(images):
+    new, labels = timm.create_model("mobilenetv3_small_050", num_classes=4), torch.arange(8) % 4
+    trained = copy.deepcopy(new)
+    trained.classifier.bias.data += 0.01
+    before = trained.classifier.weight.clone()
+    assert EnsembleTask(wrap(new))(images, labels)["members"] < 1.3 * math.log(4)
+    assert wrap(trained).classifier.weight.equal(before)
+
+
+def test_a_linear_probe_fits_every_member_and_changes_nothing_else(images):
+    model, labels = student(), torch.arange(8) % 4
+    for _ in range(30):  # so that batch norm's statistics suit the images
+        member_outputs(model, images)
+    before = copy.deepcopy(model.state_dict())
+    linear_probe(model, [(images, labels), (images, torch.full((8,), -1))])
+    changed = {key for key, value in model.state_dict().items() if not value.equal(before[key])}
+    assert model.training
+    assert changed == {"fc.weight", "fc.bias"}
+    assert (member_outputs(model.eval(), images).members.argmax(2) == labels).all()
