@@ -4,15 +4,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from mmengine import Config
 from mmengine.dist import get_world_size
 from mmengine.registry import DATASETS
+from torch import nn
 
 from ensemble_plugins.engine.checkpoints import load_from
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.data.selection import with_images_of
 from ensemble_plugins.engine.job import Job, Loader
-from ensemble_plugins.engine.runner.networks import without_sources
+from ensemble_plugins.engine.runner.networks import create_network, without_sources
 from ensemble_plugins.io.labels.samples import Parts
 from ensemble_plugins.io.labels.splits import read_parts
 
@@ -29,6 +31,17 @@ class TimmJob(Job):
         if source and "name" in model and load_from.stored_config(source).get("job") != config.job:
             model.pretrained = True
             model.model_kwargs = {**(model.get("model_kwargs") or {}), load_from.KEYWORD: source}
+
+    def set_model(self, config: Config, name: str) -> None:
+        config.model.name = name
+
+    def pretrained_network(self, config: Config) -> nn.Module:
+        model, size = config.model, config.test_dataloader.dataset.size
+        kwargs = {**(model.get("model_kwargs") or {}), "num_classes": 0, "image_size": size}
+        name = model.name.removeprefix("ensemble_")
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            return create_network(name, model.get("pretrained", self.is_pretrained), **kwargs)
 
     def given_parts(self, config: Config) -> set[str]:
         dataset = config.train_dataloader.dataset

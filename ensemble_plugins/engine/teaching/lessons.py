@@ -13,6 +13,7 @@ from torch import Tensor
 from ensemble_plugins.core.checks import MAX_MEMBERS, check_count
 from ensemble_plugins.engine.config.editing import overridden, section
 from ensemble_plugins.engine.config.errors import config_errors
+from ensemble_plugins.engine.data.trained_on import joined
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.teaching.vectors import vectors_of
 from ensemble_plugins.io.copies import are_copies, signatures_of, without_near_copies
@@ -110,4 +111,6 @@ def consult_teachers(run: Run) -> Run:
         return run
     config = overridden(run.config, {})
     run.job.add_projections(config, WIDTH, _settings(config)["weight"])
-    return replace(run, config=config, lessons=lessons)
+    assert run.splits is not None
+    seen = joined([run.splits.trained_on, signatures_of(lessons.unlabelled)])
+    return replace(run, config=config, lessons=lessons, splits=replace(run.splits, trained_on=seen))
