@@ -1,5 +1,6 @@
 """``optim_wrapper.optimizer.lr="auto"``: a range test on the pretrained network and the data."""
 
+from ensemble_plugins.engine.timm_job import timm_job
 import time
 from dataclasses import replace
 from typing import Any
@@ -31,7 +32,7 @@ def is_auto(config: Config) -> bool:
 def _range_test(run: Run) -> float:
     """The same for every arm and seed, since it sees the bare network and fixed images."""
     torch.default_generator.manual_seed(0)
-    network: Any = run.job.pretrained_network(run.config).to(run.device).eval()
+    network: Any = timm_job(run.job, 'lr="auto"').pretrained_network(run.config).to(run.device).eval()
     for layer in network.modules():
         layer.training = isinstance(layer, _BatchNorm)
     settings = {**run.config.train_dataloader.dataset, "bootstrap": None}

@@ -1,5 +1,7 @@
 """What the jobs share that train a timm network on labelled images."""
 
+from abc import abstractmethod
+from torch import Tensor
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,7 +23,6 @@ from ensemble_plugins.io.labels.splits import read_parts
 
 class TimmJob(Job):
     config_keys = frozenset({"merge.bagging"})
-    takes_lessons = True
     is_pretrained: bool
     """Whether the model is, where the config does not say."""
 
@@ -36,12 +37,21 @@ class TimmJob(Job):
         config.model.name = name
 
     def pretrained_network(self, config: Config) -> nn.Module:
+        """Return the config's backbone before training, from images to pooled features."""
         model, size = config.model, config.test_dataloader.dataset.size
         kwargs = {**(model.get("model_kwargs") or {}), "num_classes": 0, "image_size": size}
         name = model.name.removeprefix("ensemble_")
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
             return create_network(name, model.get("pretrained", self.is_pretrained), **kwargs)
+
+    @abstractmethod
+    def add_projections(self, config: Config, width: int, weight: float | None) -> None:
+        """Make the config's model predict its teachers' vectors."""
+
+    @abstractmethod
+    def as_results(self, vectors: Tensor, logits: Tensor, labels: Tensor) -> list[Any]:
+        """Return a teacher's outputs for a batch in the form of the model's ``test_step``."""
 
     def given_parts(self, config: Config) -> set[str]:
         dataset = config.train_dataloader.dataset
@@ -69,6 +79,12 @@ class TimmJob(Job):
         config = super().student_config(config, member)
         config.model = without_sources(config.model)
         return config
+
+
+def timm_job(job: Job, feature: str) -> TimmJob:
+    if not isinstance(job, TimmJob):
+        raise ValueError(f"{feature} is only for classifiers and embeddings")
+    return job
 
 
 def parts_of(dataset: Mapping[str, Any]) -> Parts:

@@ -14,7 +14,7 @@ from timm.models._hub import save_config_for_hf
 from torch import Tensor, nn
 
 from ensemble_plugins.classification.ensemble.distillation import LogitDistillation
-from ensemble_plugins.classification.ensemble.folding import fold
+from ensemble_plugins.classification.ensemble.folding import extract_branch, fold
 from ensemble_plugins.classification.ensemble.head import head_of, is_ensemble
 from ensemble_plugins.classification.host import cifar_models
 from ensemble_plugins.classification.runner import dataset, metric, rewriting  # noqa: F401 - two only register
@@ -30,6 +30,7 @@ from ensemble_plugins.classification.runner.foreign_checkpoints import (
     import_checkpoint,
 )
 from ensemble_plugins.classification.runner.pictures import pictures
+from ensemble_plugins.classification.runner.probe_hook import LinearProbeHook
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.data.images import write_digits
 from ensemble_plugins.engine.deploy.export import largest_difference, write_program
@@ -37,14 +38,15 @@ from ensemble_plugins.engine.deploy.predictions import Predictor
 from ensemble_plugins.engine.job import Loader
 from ensemble_plugins.engine.timm_job import TimmJob, parts_of
 from ensemble_plugins.io.labels.samples import class_names
+from ensemble_plugins.teachers.teacher import Teacher
 
 _DEMO_TRAINING_IMAGES = 300
 _MODES = {1: "L", 3: "RGB"}
 
 
 class ClassificationJob(TimmJob):
-    metric = "accuracy"
-    config_keys = TimmJob.config_keys | {"calibrate"}
+    metric, is_pretrained = "accuracy", False
+    config_keys = TimmJob.config_keys | {"calibrate", "linear_probe"}
 
     load_model = staticmethod(load_model)
     from_own_model = staticmethod(from_own_model)
@@ -57,6 +59,9 @@ class ClassificationJob(TimmJob):
     def configure(self, config: Config, trained: Checkpoint | None) -> None:
         super().configure(config, trained)
         configure(config, trained)
+        hook = {"type": LinearProbeHook.__name__, "when": config.get("linear_probe")}
+        if hook["when"] and hook not in (hooks := config.get("custom_hooks") or []):
+            config.custom_hooks = [*hooks, hook]
 
     def loader_for(self, checkpoint: Checkpoint, loader: Loader) -> Loader:
         loader = super().loader_for(checkpoint, loader)
@@ -69,6 +74,21 @@ class ClassificationJob(TimmJob):
         samples = parts_of(data)["train"] if data else []
         imported = import_checkpoint(checkpoint, config, class_names(samples))
         return with_checked_classes(imported, checkpoint, samples)
+
+    def add_projections(self, config: Config, width: int, weight: float | None) -> None:
+        ensemble = config.model.get("ensemble") or {"members": 1, "diversity": "none"}
+        config.model.ensemble = {**ensemble, "teacher_widths": [width]}
+        if weight is not None:
+            config.model.ensemble.teacher_weight = weight
+
+    def as_results(self, vectors: Tensor, logits: Tensor, labels: Tensor) -> list[Any]:
+        return [{"row": (row, row[None], label)} for row, label in zip(logits, labels, strict=True)]
+
+    def as_teacher(self, source: Checkpoint | Path) -> Teacher:
+        trained = load_exported(source) if isinstance(source, Path) else load_trained(source)
+        network, images = trained.network, trained.data_config
+        network = extract_branch(network) if is_ensemble(network) else network
+        return Teacher(network, images, tuple(images["input_size"][1:]), classes=trained.classes)
 
     def combine(self, outputs: Sequence[list[Any]]) -> list[Any]:
         combined = []

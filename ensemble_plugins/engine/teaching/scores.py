@@ -1,5 +1,6 @@
 """Each teacher's own score and cost, and that of the whole committee, for a comparison."""
 
+from ensemble_plugins.engine.timm_job import timm_job
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ def score_teachers(run: Run) -> dict[str, Any]:
     def score(features: Tensor, logits: Tensor) -> dict[str, float]:
         def results(batch: Any) -> list[Any]:
             rows, labels = (batch["data_samples"][key] for key in ("index", "label"))
-            return run.job.as_results(features[rows], logits[rows], labels)
+            return timm_job(run.job, "a committee").as_results(features[rows], logits[rows], labels)
 
         return scorer.score(scorer.collect(results, "teachers"))
 

@@ -46,8 +46,8 @@ class RetrievalJob(TimmJob):
         return [{"vector": vector, "sizes": (len(vector),)} for vector in vectors]
 
     def as_teacher(self, source: Checkpoint | Path) -> Teacher:
-        model = load_model(source)
-        return Teacher(model.network(), model.preprocessing, (model.image_size,) * 2)
+        model = Embedding.of(source)
+        return Teacher(model.network, model.normalisation, (model.resizing["size"],) * 2)
 
     def combine(self, outputs: Sequence[list[Any]]) -> list[Any]:
         """Join the members' vectors, so that a cosine is the mean of theirs."""
