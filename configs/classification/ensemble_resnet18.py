@@ -2,9 +2,8 @@
 
 _base_ = ["../_base_/fine_tuning.py", "../_base_/teachers.py"]
 
-model = dict(ensemble=dict(members=4))
-linear_probe = "both"
-baseline = dict(linear_probe="before")  # a second probe lowers a plain model's accuracy
+model = dict(ensemble=dict(members=4), mixup=0.0)  # after a linear probe, mixup helps neither arm
+linear_probe = True
 train_cfg = dict(max_epochs="auto")
 optim_wrapper = dict(
     optimizer=dict(lr="auto"),

@@ -1,6 +1,5 @@
 """``optim_wrapper.optimizer.lr="auto"``: a range test on the pretrained network and the data."""
 
-from ensemble_plugins.engine.timm_job import timm_job
 import time
 from dataclasses import replace
 from typing import Any
@@ -19,6 +18,7 @@ from ensemble_plugins.engine.config.editing import overridden, section
 from ensemble_plugins.engine.config.errors import config_errors
 from ensemble_plugins.engine.data.images import Normalise
 from ensemble_plugins.engine.run import Run
+from ensemble_plugins.engine.timm_job import timm_job
 from ensemble_plugins.io.progress import say
 
 _DEFAULTS = {"factor": 2.5, "most": 1e-2, "new_layers": 1e-3}
@@ -32,7 +32,9 @@ def is_auto(config: Config) -> bool:
 def _range_test(run: Run) -> float:
     """The same for every arm and seed, since it sees the bare network and fixed images."""
     torch.default_generator.manual_seed(0)
-    network: Any = timm_job(run.job, 'lr="auto"').pretrained_network(run.config).to(run.device).eval()
+    network: Any = (
+        timm_job(run.job, 'lr="auto"').pretrained_network(run.config).to(run.device).eval()
+    )
     for layer in network.modules():
         layer.training = isinstance(layer, _BatchNorm)
     settings = {**run.config.train_dataloader.dataset, "bootstrap": None}

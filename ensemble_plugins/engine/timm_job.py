@@ -1,7 +1,6 @@
 """What the jobs share that train a timm network on labelled images."""
 
 from abc import abstractmethod
-from torch import Tensor
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from mmengine import Config
 from mmengine.dist import get_world_size
 from mmengine.registry import DATASETS
-from torch import nn
+from torch import Tensor, nn
 
 from ensemble_plugins.engine.checkpoints import load_from
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint

@@ -60,32 +60,29 @@ def _hidden(model: nn.Module, batches: Iterable[Sequence[Tensor]]) -> tuple[list
 
 
 @torch.no_grad()
-def linear_probe(model: nn.Module, batches: Iterable[Sequence[Tensor]], keep: float = 0.0) -> None:
+def linear_probe(model: nn.Module, batches: Iterable[Sequence[Tensor]]) -> None:
     """Fit the last layer to the model's present features, by ridge regression, in place.
 
     Before fine-tuning, this keeps a random classifier's gradients from spoiling the pretrained
-    features. After it, ``keep=0.5`` averages the trained classifier with a fitted one.
+    features. It is the first half of linear probing and fine-tuning (LP-FT).
 
     Args:
         model: a timm classifier, wrapped or not. Each member is fitted on its own features.
         batches: pairs of normalised images and labels, in random order. Images labelled -1 are
             left out. Under DDP every rank must call this, with batches of equal size.
-        keep: the fraction of the present classifier that stays.
     """
-    if not 0 <= keep <= 1:
-        raise ValueError(f"keep must be from 0 to 1, got {keep!r}")
     model = unwrap(model)
     head = head_of(model) if is_ensemble(model) else None
     hidden, targets = _hidden(model, batches)
     if len(targets) < 2:
         raise ValueError("a linear probe needs at least two labelled images")
-    shares = head.settings.member_shares if head and not head.branches and not keep else [1]
+    shares = head.settings.member_shares if head and not head.branches else [1]
     for number, features in enumerate(hidden):
         with torch.autocast("cpu", enabled=False):
             members = features.split(list(split_sizes(features.shape[1], shares)), dim=1)
             weight = fit_members(list(members), targets)
-        for branch in (model, *(head.branches if head and not keep else ())):
+        for branch in (model, *(head.branches if head else ())):
             layer = taps.classifier_layers(branch)[number]
-            layer.weight.lerp_(weight.to(layer.weight).view_as(layer.weight), 1 - keep)
+            layer.weight.copy_(weight.view_as(layer.weight))
             if layer.bias is not None:
-                layer.bias.mul_(keep)
+                layer.bias.zero_()

@@ -1,5 +1,6 @@
 """A classifier rebuilt from a checkpoint of ours or of timm's ``train.py``, or from an export."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,9 +24,20 @@ class Trained:
     """The preprocessing, in timm's terms."""
 
 
+def _without_teachers(keywords: dict[str, Any], weights: dict[str, Any]) -> dict[str, Any]:
+    """Return keywords of ``wrap`` that keep the projections, and open no teacher."""
+    if not keywords.get("teachers"):
+        return keywords
+    last = re.compile(r"ensemble\.projections\.\d+\.bias$")
+    widths = [len(value) for key, value in weights.items() if last.search(key)]
+    return {**keywords, "teachers": None, "teacher_widths": widths}
+
+
 def load_model(checkpoint: Checkpoint) -> TimmClassifier:
     settings = without_sources(checkpoint.config["model"])
     del settings["type"]
+    if settings.get("ensemble"):
+        settings["ensemble"] = _without_teachers(settings["ensemble"], checkpoint.state_dict)
     settings.setdefault("image_size", checkpoint.resizing["size"])
     if stored := checkpoint.normalisation:
         settings["model_kwargs"].setdefault("pretrained_cfg_overlay", {}).update(stored)
@@ -49,11 +61,12 @@ def _from_timm(checkpoint: Checkpoint) -> Trained:
     kwargs = {"num_classes": args.get("num_classes"), "in_chans": channels}
     kwargs |= {"global_pool": args.get("gp"), **without_sources(args)["model_kwargs"]}
     size = tuple(args["input_size"][1:]) if args.get("input_size") else args.get("img_size")
-    network = create_network(args.get("model", content["arch"]), False, image_size=size, **kwargs)
     suffix = "_ema" if "state_dict_ema" in content else ""  # what train.py ranks checkpoints by
     weights = weights_of(content)
     if task_state := content.get(f"task_state{suffix}"):
         weights = {**ensemble_weights(task_state), **weights}
+    kwargs = _without_teachers(kwargs, weights)
+    network = create_network(args.get("model", content["arch"]), False, image_size=size, **kwargs)
     checkpoint.load_into(network, weights)
     # train.py stores no names, so they are numbers unless the user gave some.
     classes = checkpoint.classes or [str(number) for number in range(network.num_classes)]

@@ -59,8 +59,8 @@ class ClassificationJob(TimmJob):
     def configure(self, config: Config, trained: Checkpoint | None) -> None:
         super().configure(config, trained)
         configure(config, trained)
-        hook = {"type": LinearProbeHook.__name__, "when": config.get("linear_probe")}
-        if hook["when"] and hook not in (hooks := config.get("custom_hooks") or []):
+        hook, hooks = {"type": LinearProbeHook.__name__}, config.get("custom_hooks") or []
+        if config.get("linear_probe") and hook not in hooks:
             config.custom_hooks = [*hooks, hook]
 
     def loader_for(self, checkpoint: Checkpoint, loader: Loader) -> Loader:

@@ -1,4 +1,4 @@
-"""The config key ``linear_probe``: a classifier fitted in closed form, before and after."""
+"""The config key ``linear_probe``: a new classifier starts from a fit in closed form."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,10 +11,8 @@ from mmengine.runner import Runner
 from torch import Tensor
 
 from ensemble_plugins.classification.ensemble.classifier_start import linear_probe
-from ensemble_plugins.classification.ensemble.head import head_of, is_ensemble
-from ensemble_plugins.core.checks import check_choice
 
-_BATCH, _KEPT = 32, 0.5
+_BATCH = 32
 
 
 def _batches(model: Any, dataset: Any) -> Iterator[tuple[Tensor, Tensor]]:
@@ -31,23 +29,7 @@ def _batches(model: Any, dataset: Any) -> Iterator[tuple[Tensor, Tensor]]:
 
 @HOOKS.register_module()
 class LinearProbeHook(Hook):
-    priority = "LOW"  # after the average over time has replaced the weights
-
-    def __init__(self, when: str) -> None:
-        check_choice("linear_probe", when, ("before", "both"))
-        self.when = when
-
-    def _probe(self, runner: Runner, keep: float) -> None:
-        model = runner.plain_model
-        with runner.optim_wrapper.optim_context(model):  # in the precision of training
-            linear_probe(model.network, _batches(model, runner.train_dataloader.dataset), keep)
-
     def before_train(self, runner: Runner) -> None:
-        if runner.plain_model.has_new_classifier():
-            self._probe(runner, 0)
-
-    def after_train(self, runner: Runner) -> None:
-        network = runner.plain_model.network
-        is_tree = is_ensemble(network) and head_of(network).branches
-        if self.when == "both" and runner.iter and not is_tree:
-            self._probe(runner, _KEPT)
+        if (model := runner.plain_model).has_new_classifier():
+            with runner.optim_wrapper.optim_context(model):  # in the precision of training
+                linear_probe(model.network, _batches(model, runner.train_dataloader.dataset))

@@ -1,6 +1,5 @@
 """From a config's teachers to the lessons that its student trains on."""
 
-from ensemble_plugins.engine.timm_job import TimmJob, timm_job
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +16,7 @@ from ensemble_plugins.engine.config.errors import config_errors
 from ensemble_plugins.engine.data.trained_on import joined
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.teaching.vectors import vectors_of
+from ensemble_plugins.engine.timm_job import TimmJob, timm_job
 from ensemble_plugins.io.copies import are_copies, signatures_of, without_near_copies
 from ensemble_plugins.io.images import expand_images
 from ensemble_plugins.io.progress import say
@@ -76,7 +76,9 @@ def fit_lessons(run: Run, teachers: list[Teacher]) -> tuple[Lessons, dict[str, A
         vectors_of(run, teacher, labelled + unlabelled, with_logits=own)
         for teacher, own in zip(teachers, has_head, strict=True)
     ]
-    student = module_teacher(timm_job(run.job, "a committee").pretrained_network(run.config), "(the student, frozen)")
+    student = module_teacher(
+        timm_job(run.job, "a committee").pretrained_network(run.config), "(the student, frozen)"
+    )
     passes.append(vectors_of(run, student, labelled))
     started, vectors = time.monotonic(), [each.values for each in passes]
     committee = fit_committee(
@@ -100,7 +102,9 @@ def fit_lessons(run: Run, teachers: list[Teacher]) -> tuple[Lessons, dict[str, A
 
 def consult_teachers(run: Run) -> Run:
     """Return the run with its teachers' lessons, unless none of them beats the frozen student."""
-    if not isinstance(run.job, TimmJob) or not run.config.get("teachers"):  # detectors have their own
+    if not isinstance(run.job, TimmJob) or not run.config.get(
+        "teachers"
+    ):  # detectors have their own
         return run
     with config_errors():
         lessons, record = fit_lessons(run, load_teachers(run.config))

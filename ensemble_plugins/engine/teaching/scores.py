@@ -1,6 +1,5 @@
 """Each teacher's own score and cost, and that of the whole committee, for a comparison."""
 
-from ensemble_plugins.engine.timm_job import timm_job
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.scoring import Scorer
 from ensemble_plugins.engine.teaching.lessons import fit_lessons, load_teachers
 from ensemble_plugins.engine.teaching.vectors import vectors_of
+from ensemble_plugins.engine.timm_job import timm_job
 from ensemble_plugins.teachers.teacher import Teacher
 
 
