@@ -19,9 +19,12 @@ from ensemble_plugins.engine.config.editing import overridden
 from ensemble_plugins.engine.config.errors import config_errors
 from ensemble_plugins.engine.config.merge_plan import MergePlan
 from ensemble_plugins.engine.data.splits import refuse_to_choose_on_test, tested_on_validation
+from ensemble_plugins.engine.learning_rate import find_learning_rate, is_auto
 from ensemble_plugins.engine.metrics import headline
+from ensemble_plugins.engine.pipeline import prepare
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.stages import choose
+from ensemble_plugins.engine.timm_job import TimmJob
 from ensemble_plugins.engine.trials import Trials
 from ensemble_plugins.engine.workdir import files
 from ensemble_plugins.io.atomic import write_json
@@ -67,6 +70,18 @@ class _Comparison:
             runs.run.job.configure(configured, None)
         if configured.get("all_data"):
             raise ValueError("all the images train, which leaves none to compare on: use `train`")
+        if tune and is_auto(configured):  # trials start from the rate that the range test finds
+            found = find_learning_rate(
+                prepare(replace(runs.run, config=config))
+            ).config.optim_wrapper
+            rates = {
+                "optim_wrapper": {
+                    key: found[key] for key in ("optimizer", "paramwise_cfg") if key in found
+                }
+            }
+            self.arms = {
+                k: overridden(arm, rates) if is_auto(arm) else arm for k, arm in self.arms.items()
+            }
         self.ranges = search_ranges(self.arms) if tune else {}
 
     def folder(self, seed: int) -> str:
@@ -118,6 +133,10 @@ class _Comparison:
             results[name].append(
                 self.runs.metrics(name, self.folder(seed), self.final_config(name, seed))
             )
+            trials_seconds = self.choice.get("seconds", 0)  # which `train` would have spent too
+            results[name][-1] = results[name][-1] | {
+                "train_seconds": results[name][-1]["train_seconds"] + trials_seconds
+            }
             headline(results[name][-1], self.metric)  # a wrong name shows after the first run
         folders = [self.folder(seed) for seed in range(self.seeds)]
         return {
@@ -125,6 +144,26 @@ class _Comparison:
             | {"runs": [f"{name}/{f}" for f in folders]}
             for name, runs in results.items()
         }
+
+    def teachers(self, summaries: dict[str, dict[str, Any]]) -> dict[str, Any]:
+        """Score each teacher. Their whole committee is then the ceiling."""
+        config = self.final_config("ensemble", 0)
+        if not (config.get("teachers") and isinstance(self.runs.run.job, TimmJob)):
+            return {"teachers": [], "ceiling": self.ceiling(summaries)}
+        scored, keys = self.runs.teachers(config), ("name", "weight", "parameters", "flops")
+        members = [
+            {**{key: each[key] for key in keys}, "score": each.get(self.metric)}
+            for each in scored["members"]
+        ]
+        if (score := (whole := scored["committee"] or {}).get(self.metric)) is None:
+            return {"teachers": members, "ceiling": self.ceiling(summaries)}
+        ours, single = (summaries[name]["mean"] for name in ("ensemble", "baseline"))
+        ceiling = {"of": "teachers", "members": whole["members"], "scores": [score], "mean": score}
+        ceiling |= {
+            "flops": whole["flops"],
+            "share_kept": share_kept(ours, single, score, self.metric),
+        }
+        return {"teachers": members, "ceiling": ceiling}
 
     def ceiling(self, summaries: dict[str, dict[str, Any]]) -> dict[str, Any] | None:
         """Score a true ensemble: of each merged run's members, or else of the baseline's seeds."""
@@ -176,7 +215,7 @@ def compare_runs(runs: Runs, *, seeds: int, split: str, tune: int | None = None)
             name: {**summaries[name], "gain": gains[name]}
             for name in runs.run.config.get("rivals") or ()
         },
-        "ceiling": work.ceiling(summaries),
+        **work.teachers(summaries),
         "tuning": work.tuning,
         "choice": work.choice,
         "gain": gains["baseline"],
