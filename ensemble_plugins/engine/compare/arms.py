@@ -3,6 +3,7 @@
 from mmengine import Config
 
 from ensemble_plugins.engine.config.editing import baseline_of, overridden
+from ensemble_plugins.engine.data.leaks import source_files
 from ensemble_plugins.engine.stages import choose
 
 
@@ -17,4 +18,9 @@ def arms_of(config: Config) -> dict[str, Config]:
         raise ValueError(f"a rival cannot be called {clashes[0]!r}: rename it")
     baseline = baseline_of(config)
     arms = {"ensemble": overridden(config, {}), "baseline": baseline}
-    return arms | {name: overridden(baseline, changes) for name, changes in rivals.items()}
+    arms |= {name: overridden(baseline, changes) for name, changes in rivals.items()}
+    sources = {name for arm in arms.values() for name in source_files(arm)}
+    for arm in arms.values():  # all are scored on the same images, which none of these has seen
+        if others := sorted(sources.difference(source_files(arm))):
+            arm.unseen_by = others
+    return arms

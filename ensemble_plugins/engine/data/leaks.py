@@ -49,27 +49,37 @@ def unseen(config: Config, part: Part, seen: np.ndarray | None, by: str, least: 
     )
 
 
-def _sources(config: Config) -> list[Checkpoint]:
+def source_files(config: Config) -> list[str]:
     """Return the checkpoints that a run starts from or learns from."""
-    names = [config.get("load_from"), *(config.get("teachers") or ())]
+    names = [config.get("load_from"), *(config.get("teachers") or ()), *config.get("unseen_by", ())]
     paths = [start_file(name) for name in names if name and isinstance(name, str)]
-    return [Checkpoint.read(path) for path in paths if path.is_file()]
+    return list(dict.fromkeys(str(path) for path in paths if path.is_file()))
+
+
+def _unseen_by_sources(config: Config, splits: Splits) -> Splits:
+    """What a run's start or its teachers trained on can only leave the scored images."""
+    for name in source_files(config):
+        seen = trained_on(Checkpoint.read(name), config)
+        is_start = name == str(start_file(config.get("load_from") or ""))
+        test, validation = splits.test, splits.validation
+        # A teacher usually trained on the validation images. Its student has still not seen them.
+        if test and (is_start or test.loader["dataset"].get("split") != "val"):
+            test = unseen(config, test, seen, name)
+        if validation and is_start:
+            try:
+                validation = unseen(config, validation, seen, name)
+            except AlreadySeenError as error:
+                raise ValueError(f"{error}, or turn off `calibrate` and `validate`") from None
+        splits = Splits(splits.train, validation, test, joined([splits.trained_on, seen]))
+    return splits
 
 
 def kept_apart(job: Job, config: Config, splits: Splits) -> Splits:
     """Return splits that share no picture, with the record of what the run's model will have seen.
 
-    A copy leaves the training images, so that the test stays whole. What the run's start or its
-    teachers trained on can only leave the scored images.
+    A copy leaves the training images, so that the test stays whole.
     """
-    inherited = [splits.trained_on]
-    for source in _sources(config):
-        inherited.append(seen := trained_on(source, config))
-        test, validation = (
-            part and unseen(config, part, seen, str(source.path))
-            for part in (splits.test, splits.validation)
-        )
-        splits = replace(splits, test=test, validation=validation)
+    splits = _unseen_by_sources(config, splits)
     with in_scope(config):
         train, tested, validated = (
             loader and Contents(loader)
@@ -87,7 +97,7 @@ def kept_apart(job: Job, config: Config, splits: Splits) -> Splits:
         )
     loader = _without(train, found, "not trained on, as copies of held-out images")
     splits = replace(
-        splits, train=loader, trained_on=joined([train.signatures[~found], *inherited])
+        splits, train=loader, trained_on=joined([train.signatures[~found], splits.trained_on])
     )
     if not (splits.validation and tested and validated) or tested.loader == validated.loader:
         return splits

@@ -9,7 +9,7 @@ from mmengine import Config
 from mmengine.hooks import Hook
 
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
-from ensemble_plugins.engine.data.contents import Contents
+from ensemble_plugins.engine.data.contents import Contents, listings
 from ensemble_plugins.engine.data.selection import (
     Settings,
     in_scope,
@@ -79,6 +79,13 @@ def read_as_trained(config: Config, trained: Checkpoint) -> None:
         set_default(config, **EARLIER_READING)
 
 
+def _if_readable(dataset: Settings) -> Contents | None:
+    try:
+        return Contents({"dataset": dataset})
+    except (OSError, TypeError, ValueError):
+        return None
+
+
 def _rebuilt(checkpoint: Checkpoint, config: Config) -> np.ndarray | None:
     """Work out the images of a checkpoint with no record, given that its data is unchanged.
 
@@ -87,18 +94,20 @@ def _rebuilt(checkpoint: Checkpoint, config: Config) -> np.ndarray | None:
     stored, tested = _stored_dataset(checkpoint), config.test_dataloader.dataset
     if not stored or job_of(checkpoint.content, checkpoint.config) != config.job:
         return None
-    loaders = [config.get("train_dataloader")]
     if "split" in stored and "split" in tested:
         settings = with_images_of(tested, stored)
         settings = as_read_earlier(settings) if is_earlier(checkpoint) else settings
-        moved = [settings | {"data_root": tested.get("data_root")}] * (stored["split"] != "all")
-        loaders = [{"dataset": dataset} for dataset in (settings, *moved)]
-    for loader in filter(None, loaders):
-        try:
-            return Contents(loader).signatures
-        except (OSError, ValueError):  # the data is no longer there
-            continue
-    return None
+        if images := _if_readable(settings):
+            return images.signatures
+        # The data may have been moved to where the config reads.
+        moved = _if_readable(settings | {"data_root": tested.get("data_root")})
+        classes = moved and list(moved.datasets[0].metainfo["classes"])
+        is_same = classes == checkpoint.classes and stored["split"] != "all"
+        return moved.signatures if moved and is_same else None
+    ours = (config.get("train_dataloader") or {}).get("dataset") or {}
+    files = [[node.get("ann_file") for node in listings(dataset)] for dataset in (stored, ours)]
+    images = _if_readable(ours) if files[0] == files[1] else None
+    return images.signatures if images else None
 
 
 def recorded(checkpoint: Checkpoint) -> np.ndarray | None:

@@ -3,6 +3,7 @@
 import random
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from itertools import compress
 from pathlib import Path
 
 from ensemble_plugins.io.cuts import content_groups, held_out_groups, strata_of
@@ -22,8 +23,8 @@ def _by_class(samples: list[Sample]) -> dict[str, list[Sample]]:
     return by_class
 
 
-def _halves(samples: list[Sample], held: set[str]) -> Halves:
-    return [s for s in samples if s.group not in held], [s for s in samples if s.group in held]
+def _halves(samples: list[Sample], is_held: list[bool]) -> Halves:
+    return list(compress(samples, (not held for held in is_held))), list(compress(samples, is_held))
 
 
 def cut_images(samples: list[Sample], part: str, share: float) -> Halves:
@@ -37,7 +38,8 @@ def cut_images(samples: list[Sample], part: str, share: float) -> Halves:
         groups |= dict(zip(paths, content_groups(paths), strict=True))
     samples = [sample._replace(group=sample.group or groups[sample.path]) for sample in samples]
     strata = strata_of([s.label for s in samples], [s.group for s in samples])
-    return _halves(samples, held_out_groups(part, strata, share))
+    held = held_out_groups(part, strata, share)
+    return _halves(samples, [sample.group in held for sample in samples])
 
 
 def cut_classes(samples: list[Sample], part: str, share: float, least_kept: int) -> Halves:
@@ -52,8 +54,8 @@ def cut_classes(samples: list[Sample], part: str, share: float, least_kept: int)
     names = {label: min(labels) for label, labels in linked.items()}
     units = set(names.values())
     least = 2, max(min(2, len(units) - 1), min(least_kept, len(units) - 2), 1)
-    samples = [sample._replace(group=names[sample.label]) for sample in samples]
-    return _halves(samples, held_out_groups(part, [units], share, least))
+    held = held_out_groups(part, [units], share, least)
+    return _halves(samples, [names[sample.label] in held for sample in samples])
 
 
 def hold_out(samples: list[Sample], share: float) -> Halves:
@@ -68,7 +70,7 @@ def hold_out(samples: list[Sample], share: float) -> Halves:
     for label, group in _by_class(samples).items():
         count = min(len(group) - 1, max(1, round(share * len(group))))
         held.update(random.Random(label).sample(group, count))
-    return [s for s in samples if s not in held], [s for s in samples if s in held]
+    return _halves(samples, [sample in held for sample in samples])
 
 
 def choose_split(parts: Parts, split: str, cut_test: Cut, cut_validation: Cut) -> list[Sample]:

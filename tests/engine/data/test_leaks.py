@@ -160,3 +160,14 @@ def test_a_merge_scores_nothing_that_a_member_trained_on(cli, plain, given):
     everything = "--cfg-options", "test_dataloader.dataset.split=all"
     cli("test", *plain, "blind/final.pth", *everything)
     assert given("scored") == tested
+
+
+def test_every_arm_is_tested_on_what_no_arms_start_has_seen(cli, plain, given):
+    by_order = "train_dataloader.dataset.stable_splits=False"
+    cli("train", *plain, "--work-dir", "start", *ONE_EPOCH, by_order)
+    seen, _ = given("trained"), given("scored")
+    with Path("plain.py").open("a") as file:
+        file.write("load_from = 'start/final.pth'\nbaseline = dict(load_from=None)")
+    cli("compare", *plain, "--seeds", 1, "--work-dir", "run", *ONE_EPOCH)
+    assert (scored := given("scored"))
+    assert scored.isdisjoint(seen)
