@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ensemble_plugins.core.checks import check_count
+from ensemble_plugins.core.modes import forget_cached_weights
 
 State = Mapping[str, Tensor]
 Model = TypeVar("Model", bound=nn.Module)
@@ -212,6 +213,7 @@ def average(
     def mean_of(members: Sequence[int], *, measure: bool = True) -> Model:
         mean = copy.deepcopy(models[members[0]])
         mean.load_state_dict(mean_state([states[member] for member in members]))
+        forget_cached_weights(mean)
 
         def run(batch: Any) -> None:
             images = batch[0] if isinstance(batch, list | tuple) else batch

@@ -1,8 +1,22 @@
-"""Measures of an ensemble's quality, and of how alike its members are."""
+"""Measures of an ensemble's quality and cost, and of how alike its members are."""
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+
+def count_flops(network: nn.Module, inputs: Tensor) -> int:
+    """Return the operations of a pass, with two for each multiply-add.
+
+    >>> count_flops(nn.Linear(3, 5), torch.zeros(1, 3))
+    30
+    """
+    # torch's counter does not know the fused attention that a CPU runs.
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        network(inputs)
+    return counter.get_total_flops()
 
 
 def mean_correlation(variables: Tensor) -> float:

@@ -43,6 +43,14 @@ EMBEDDER = SMALL_IMAGES | {
     "train_dataloader.batch_size": 10,
     "train_dataloader.sampler.images": 30,
 }
+ONE_RUN = EMBEDDER | {"choose": None, "merge": None, "model.trained_blocks": None}
+ONE_RUN |= {"model.pretrained": False, "model.initialisation": "orthogonal"}
+CAIT = {"model.name": "cait_xxs24_224", "model.model_kwargs": NARROW_VIT | {"depth": 1}}
+TINY_VIT = {
+    "model.name": "tiny_vit_5m_224",
+    "model.model_kwargs": {"embed_dims": [8] * 4, "depths": [1, 1, 1, 2], "num_heads": [1] * 4},
+    "model.model_kwargs.window_sizes": [2] * 4,
+}
 DETECTOR = RETINANET | {
     "model.backbone.model_name": "test_resnet",
     "model.backbone.pretrained": False,
@@ -79,6 +87,9 @@ RUNS = {
         "photos",
         EMBEDDER | VIT | {"choose": None, "merge": None, "model.trained_blocks": 2},
     ),
+    # The release pooled the wrong axis of TinyViT's blocks, and a patch as CaiT's class token.
+    "tiny_vit_embedder": ("retrieval/bier_resnet18", "photos", ONE_RUN | TINY_VIT),
+    "cait_embedder": ("retrieval/bier_resnet18", "photos", ONE_RUN | CAIT),
     "retinanet": (
         "detection/grid_retinanet_coco",
         "voc",
@@ -136,7 +147,8 @@ def write_run(name):
     Path(f"{name}.py").write_text(config.pretty_text)
     options, run = [f"{name}.py", "--data", data, "--work-dir"], Path("runs", name)
     command("train", *options, run)
-    command("export", run / "final.pth", f"exports/{name}")
+    if name not in ("tiny_vit_embedder", "cait_embedder"):
+        command("export", run / "final.pth", f"exports/{name}")
     if name in STOPPED:
         train_and_stop(name, *options, f"stopped/{name}")
     return {"data": data, "outputs": outputs_of(run / "final.pth")}

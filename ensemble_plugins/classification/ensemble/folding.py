@@ -21,8 +21,10 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def wrap(model: Model, members: int = 4, **settings: Any) -> Model:
-    """Make a timm classifier an ensemble, in place, and return it.
+    """Make a classifier an ensemble, in place, and return it.
 
+    It may be any timm classifier, or another model that returns the output of its last
+    ``nn.Linear``, such as torchvision's or an ``nn.Sequential``.
     A trained model's output does not change, unless it becomes a TreeNet or averages
     probabilities. A new classifier that timm drew very large is scaled down.
     The ``settings`` are the fields of :class:`Settings`.

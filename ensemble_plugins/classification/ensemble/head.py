@@ -44,8 +44,8 @@ class EnsembleHead(nn.Module):
 
     def __init__(self, model: Any, settings: Settings) -> None:
         super().__init__()
-        self.settings, self.classes = settings, model.num_classes
-        self.width = taps.classifier_layers(model)[0].weight.shape[1]
+        self.settings = settings
+        self.classes, self.width = taps.classifier_layers(model)[0].weight.shape[:2]
         self.request: Request | None = None
         self.reading: Reading | None = None
         self.warned = False
@@ -95,14 +95,18 @@ class EnsembleHead(nn.Module):
 
     def check_classifier(self, model: Any) -> None:
         """Refuse a classifier that ``reset_classifier`` has left unfit for these weights."""
-        size = model.num_classes, taps.classifier_layers(model)[0].weight.shape[1]
+        size = taps.classifier_layers(model)[0].weight.shape[:2]
         if size != (self.classes, self.width) and list(self.parameters()):
             raise ValueError(
                 "the classifier changed size, but this ensemble has weights of its own for the "
                 "old one: call reset_classifier before wrap, or pass num_classes to create_model"
             )
 
-    def forward(self, seen: Seen, classifier_weight: Tensor) -> Terms:
+    def forward(self, logits: Tensor) -> Tensor:
+        """An ``nn.Sequential`` calls each of its children, and so this one too."""
+        return logits
+
+    def terms(self, seen: Seen, classifier_weight: Tensor) -> Terms:
         """Apply these weights. DDP requires that this happen inside the model's own call."""
         votes = None
         if self.gate is not None:

@@ -41,7 +41,7 @@ def _after(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: An
         return seen.logits
     answer = (seen.logits, seen.members)
     if request.for_loss:
-        answer = head(seen, reading.classifiers[0].weight)
+        answer = head.terms(seen, reading.classifiers[0].weight)
     if request.wrapped:
         return members.by_image(answer, len(seen.logits))
     request.answer = answer
@@ -54,9 +54,14 @@ def attach(model: nn.Module, settings: Settings) -> None:
         head = EnsembleHead(model, settings)
         # The hooks are placed now, since torch.compile cannot do so within one graph.
         Reading(model, settings, head.branches, for_loss=True).close()
-    except ValueError:
+    except (AssertionError, RuntimeError, ValueError) as error:
         taps.remove_hooks(model)
-        raise
+        if isinstance(error, ValueError) or taps.is_timm_model(model):
+            raise
+        raise ValueError(
+            f"these settings need a trial pass, on which {taps.model_name(model)} fails ({error}): "
+            'state its input with model.pretrained_cfg = {"input_size": (3, height, width)}'
+        ) from error
     model.ensemble = head.to(like.device, like.dtype).train(model.training)
     model.register_forward_pre_hook(_before)
     model.register_forward_hook(_after, with_kwargs=True)

@@ -11,6 +11,8 @@ from ensemble_plugins.classification.ensemble.settings import Settings
 from ensemble_plugins.classification.ensemble.windows import Windows
 from ensemble_plugins.core.diversity import at_least_float32
 
+_CONFIRMED = "_ensemble_classifier_confirmed"  # `fold` removes what has this prefix
+
 
 class Seen(NamedTuple):
     logits: Tensor
@@ -44,6 +46,10 @@ class Reading:
         classifiers = self.classifiers + [taps.classifier_layers(b)[0] for b in branches]
         self.hidden = [self.taps.open(taps.INPUTS, layer, "classifier") for layer in classifiers]
         self.layers = [self._tap(model, name) for name in settings.earlier_layers if for_loss]
+        # Another model's classifier is only a guess, until a pass shows that it gives the output.
+        self.model, self.guessed = model, None
+        if not taps.is_timm_model(model) and not vars(model).get(_CONFIRMED):
+            self.guessed = self.taps.open(taps.OUTPUTS, self.classifiers[0], "classifier")
         self.windows = None
         if settings.window_layer and for_loss and model.training:
             self.windows = Windows(model, settings, self.taps)
@@ -58,6 +64,18 @@ class Reading:
                 records.append(self.taps.outputs(branch, name))
         return records
 
+    def _confirm_classifier(self, output: Tensor) -> None:
+        if self.guessed is None:
+            return
+        last = self.guessed.values[-1:]
+        same_shape = bool(last) and output.ndim == 2 and last[0].shape == output.shape
+        if not (same_shape and torch.allclose(last[0].to(output), output, 0, 0, equal_nan=True)):
+            raise ValueError(
+                f"{taps.model_name(self.model)} must return the output of its last nn.Linear, "
+                "shaped (batch, classes): move any softmax or other step after it out of the model"
+            )
+        vars(self.model)[_CONFIRMED] = True
+
     def close(self) -> None:
         self.taps.close()
         if self.windows is not None:
@@ -70,6 +88,7 @@ class Reading:
                 raise ValueError(
                     "an ensemble needs one tensor of logits: turn auxiliary outputs off"
                 )
+            self._confirm_classifier(output)
             checkpointed = self.taps.checkpointed
             others = self.branches.run(self.shared, args, kwargs, checkpointed=checkpointed)
         finally:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ensemble_plugins.classification.ensemble import checkpointing
+from ensemble_plugins.core.modes import forget_cached_weights
 
 _PREFIX = "_ensemble_"
 
@@ -149,9 +150,29 @@ def find_layer(model: nn.Module, name: str) -> nn.Module:
     return layer
 
 
+def is_timm_model(model: nn.Module) -> bool:
+    return hasattr(model, "get_classifier")
+
+
+def _last_linear(model: nn.Module) -> nn.Linear:
+    """Return the classifier of a model that does not name it, such as torchvision's."""
+    layer, parts = model, [part for name, part in model.named_children() if name != "ensemble"]
+    while not isinstance(layer, nn.Linear) and parts:
+        if next((part := parts.pop()).parameters(), None) is not None:
+            layer, parts = part, list(part.children())
+    if layer is model or not isinstance(layer, nn.Linear):
+        raise ValueError(
+            f"{model_name(model)} has no linear classifier to split: "
+            "give a timm classifier, or a model whose last layer is an nn.Linear"
+        )
+    return layer
+
+
 def classifier_layers(model: Any) -> list[nn.Linear | nn.Conv2d]:
     """Return the linear maps that produce the logits: one, or two in a distilled model."""
-    found = model.get_classifier() if hasattr(model, "get_classifier") else ()
+    if not is_timm_model(model):
+        return [_last_linear(model)]
+    found = model.get_classifier()
     roots = found if isinstance(found, tuple | list) else [found]
     layers = [
         layer
@@ -205,5 +226,6 @@ def trial_run(model: nn.Module, *others: nn.Module) -> Iterator[Tensor]:
         with torch.random.fork_rng([images.device] if images.is_cuda else []):
             yield images
     finally:
+        forget_cached_weights(everything)
         for module, name, value in switched_on:
             setattr(module, name, value)

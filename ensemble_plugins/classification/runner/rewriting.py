@@ -8,9 +8,9 @@ from mmengine import Config
 from torch import Tensor, nn
 
 from ensemble_plugins.classification.ensemble.folding import extract_branch, wrap
-from ensemble_plugins.classification.ensemble.head import head_of, is_ensemble
-from ensemble_plugins.classification.ensemble.taps import classifier_layers
-from ensemble_plugins.classification.runner.checkpoints import load_model
+from ensemble_plugins.classification.ensemble.head import head_of, is_ensemble, member_outputs
+from ensemble_plugins.classification.ensemble.taps import classifier_layers, model_name, own_layer
+from ensemble_plugins.classification.runner.checkpoints import load_model, load_trained
 from ensemble_plugins.core.calibration import fit_temperature
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.config.editing import overridden
@@ -46,15 +46,37 @@ def grow_branches(checkpoint: Checkpoint, config: Config) -> Checkpoint:
     return described(checkpoint, config, _weights(tree))
 
 
+def _logit_layers(network: Any) -> set[nn.Module]:
+    """Return the layers whose outputs add up to the logits. VOLO's include its ``aux_head``."""
+    names = network.pretrained_cfg.get("classifier") or ()
+    named = (own_layer(network, name) for name in ([names] if isinstance(names, str) else names))
+    return {*classifier_layers(network), *(m for m in named if isinstance(m, nn.Linear))}
+
+
+def _divide_logits(network: Any, temperature: float, input_size: tuple[int, ...]) -> None:
+    def logits() -> Tensor:
+        return member_outputs(network, images).members if is_ensemble(network) else network(images)
+
+    images = torch.randn(1, *input_size, generator=torch.Generator().manual_seed(0))
+    expected = logits() / temperature
+    branches = [network, *(head_of(network).branches if is_ensemble(network) else ())]
+    for parameter in {
+        p for b in branches for layer in _logit_layers(b) for p in layer.parameters()
+    }:
+        parameter.div_(temperature)
+    if (logits() - expected).abs().max() > 1e-3 * expected.abs().max():
+        raise ValueError(
+            f"the logits of {model_name(network)} are not linear in its classifier, so it cannot "
+            "hold a temperature: pass --cfg-options calibrate=False"
+        )
+
+
 @torch.no_grad()
 def calibrate(checkpoint: Checkpoint, given: float | list[Any]) -> Checkpoint:
     if not isinstance(given, float):
         logits, _, labels = map(torch.stack, zip(*(sample["row"] for sample in given), strict=True))
         given = fit_temperature(logits, labels)
-    network = load_model(checkpoint).network
-    branches = [network, *(head_of(network).branches if is_ensemble(network) else ())]
-    for branch in branches:
-        for parameter in (p for layer in classifier_layers(branch) for p in layer.parameters()):
-            parameter.div_(given)
-    content = {**checkpoint.content, "state_dict": _weights(network)}
+    trained = load_trained(checkpoint)
+    _divide_logits(trained.network, given, trained.data_config["input_size"])
+    content = {**checkpoint.content, "state_dict": _weights(trained.network)}
     return replace(checkpoint, content=content).with_meta(calibration={"temperature": given})

@@ -1,5 +1,7 @@
 """Storing a network's kernels channels last, in which convolutions run fastest."""
 
+from itertools import chain
+
 import torch
 from torch import Tensor, nn
 
@@ -21,7 +23,9 @@ def _channels_first(layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tenso
 
 def channels_last(network: nn.Module) -> nn.Module:
     """Convert ``network`` in place, but for the layers that cannot train in that layout."""
-    network.to(memory_format=torch.channels_last)
+    for tensor in chain(network.parameters(), network.buffers()):
+        if tensor.ndim == 4:  # `network.to` would fail on the five axes of a 3-D kernel
+            tensor.data = tensor.data.to(memory_format=torch.channels_last)
     for layer in network.modules():
         if isinstance(layer, nn.Conv2d):
             speed_up(layer)

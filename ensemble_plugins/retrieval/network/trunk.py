@@ -1,7 +1,7 @@
 """Features from several depths of one timm backbone, so that each member can read its own."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,8 +10,12 @@ from torch import Tensor, nn
 
 from ensemble_plugins.core.checks import MAX_MEMBERS, check_choice, check_count
 from ensemble_plugins.core.diversity import at_least_float32
+from ensemble_plugins.core.modes import evaluating
+from ensemble_plugins.retrieval.network.layouts import Layout, declared_layout, probed_layout
 
 _GEM_POWER = 3
+PROBED = "probed_layouts"
+"""In the state dict of a trunk whose blocks have another layout than its backbone declares."""
 
 
 def block_names(backbone: nn.Module) -> list[str]:
@@ -48,7 +52,7 @@ def shorten(backbone: Any, blocks: int, image_size: int | None = None) -> None:
     for name in names[-blocks:]:
         backbone.set_submodule(name, nn.Identity())
     try:
-        with _evaluating(backbone):
+        with evaluating(backbone):
             backbone(_noise_for(backbone, image_size))
     except (AttributeError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(
@@ -61,18 +65,6 @@ def _noise_for(backbone: Any, image_size: int | None) -> Tensor:
     shape = 1, channels, *([image_size] * 2 if image_size else size)
     images = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     return images.to(next(backbone.parameters()))
-
-
-@contextmanager
-def _evaluating(backbone: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in backbone.modules()}
-    try:
-        with torch.no_grad():
-            backbone.eval()
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
 
 
 class MultiDepthTrunk(nn.Module):
@@ -88,6 +80,8 @@ class MultiDepthTrunk(nn.Module):
         pooling: ``"auto"`` takes the generalised mean (GeM) of a map that ends in a ReLU, and is
             otherwise ``"stock"``: the class token if the model uses one, or else the average.
         image_size: the side of the images, if the backbone cannot take its default.
+        probe_layouts: find each layer's channels and class token from a trial image. ``False``
+            takes them to lie where they do in the backbone's output, as release 0.2 did.
     """
 
     def __init__(
@@ -96,6 +90,7 @@ class MultiDepthTrunk(nn.Module):
         depths: int | Sequence[str] = 3,
         pooling: str = "auto",
         image_size: int | None = None,
+        probe_layouts: bool = True,
     ) -> None:
         super().__init__()
         check_choice("pooling", pooling, ("auto", "stock"))
@@ -104,26 +99,36 @@ class MultiDepthTrunk(nn.Module):
         self.backbone, self.layers = backbone, _layer_names(backbone, depths)
         self.pooling = pooling
         self.register_state_dict_post_hook(_note_settings)
-        with _evaluating(backbone):
-            maps = self._maps(_noise_for(backbone, image_size))
-            if not isinstance(depths, Sequence):
-                early = self._before_last_stage(maps)
-                self.layers[:early] = self.layers[early : early + 1] * early
-                maps[:early] = [maps[early]] * early
-            self.gem = [pooling == "auto" and m.ndim == 4 and bool(m.min() >= 0) for m in maps]
-            # A head with layers of its own stays: they are pretrained, and must all be trained.
-            self.gem[-1] &= backbone.head_hidden_size == backbone.num_features
-            self.widths = tuple(part.shape[1] for part in self._pooled(maps))
+        with evaluating(backbone):
+            self._probe(_noise_for(backbone, image_size), depths, pooling, probe_layouts)
 
-    def _before_last_stage(self, maps: list[Tensor]) -> int:
-        """Return how many maps precede the first one with the output's resolution.
+    def _probe(
+        self, images: Tensor, depths: int | Sequence[str], pooling: str, probe_layouts: bool
+    ) -> None:
+        """Settle from one image which layers are read, and how each is pooled."""
+        backbone, (*inner, final) = self.backbone, self._maps(images)
+        maps = dict(zip(self.layers, inner, strict=True))
+        self.layouts = declared = {name: declared_layout(backbone, m) for name, m in maps.items()}
+        if probe_layouts:
+            self.layouts = {
+                name: probed_layout(backbone, backbone.get_submodule(name), m, images, final)
+                for name, m in maps.items()
+            }
+        if self.layouts != declared:  # weights that were trained on the other reading must not load
+            self.register_buffer(PROBED, torch.ones((), dtype=torch.long, device=images.device))
+        if not isinstance(depths, Sequence) and isinstance(final, Tensor):
+            # A member that reads a map finer than the output is weak, unless all of them are.
+            positions = [_positions(m, self.layouts[name]) for name, m in maps.items()]
+            wanted = _positions(final, declared_layout(backbone, final))
+            early = positions.index(wanted) if wanted in positions else 0
+            self.layers[:early] = self.layers[early : early + 1] * early
+        read = [*(maps[name] for name in self.layers), final]
+        self.gem = [pooling == "auto" and _is_rectified_map(values) for values in read]
+        # A head with layers of its own stays: they are pretrained, and must all be trained.
+        self.gem[-1] &= backbone.head_hidden_size == backbone.num_features
+        self.widths = tuple(part.shape[1] for part in self._pooled(read))
 
-        A member that reads those is weak. If no layer has that resolution, all stay.
-        """
-        *layers, output = (m.numel() // self._pool(m, gem=False).numel() for m in maps)
-        return layers.index(output) if output in layers else 0
-
-    def _maps(self, images: Tensor) -> list[Tensor]:
+    def _maps(self, images: Tensor) -> list[Any]:
         outputs: dict[nn.Module, Any] = {}
         layers = [self.backbone.get_submodule(name) for name in self.layers]
 
@@ -137,27 +142,21 @@ class MultiDepthTrunk(nn.Module):
             last = self.backbone.forward_features(images)
         if not all(layer in outputs for layer in layers):
             raise ValueError(f"not all of {self.layers} are run: name other layers as depths")
-        return [*(_by_image(outputs[layer], last) for layer in layers), last]
+        return [*(outputs[layer] for layer in layers), last]
 
-    def _pool(self, values: Tensor, *, gem: bool) -> Tensor:
-        if values.ndim == 3 and getattr(self.backbone, "global_pool", None) == "token":
-            return values[:, 0]
-        if values.ndim == 3 or getattr(self.backbone, "output_fmt", None) == "NHWC":
-            values = values.movedim(-1, 1)
-        values = at_least_float32(values).reshape(*values.shape[:2], -1)
-        if not gem:
-            return values.mean(2)
-        return values.clamp(min=1e-6).pow(_GEM_POWER).mean(2).pow(1 / _GEM_POWER)
-
-    def _pooled(self, maps: list[Tensor]) -> list[Tensor]:
-        distinct = dict(zip(self.layers, zip(maps, self.gem, strict=True), strict=False))
-        parts = {name: _unit(self._pool(m, gem=gem)) for name, (m, gem) in distinct.items()}
+    def _pooled(self, maps: list[Any]) -> list[Tensor]:
         if self.gem[-1]:
-            last = self._pool(maps[-1], gem=True)
+            layout = declared_layout(self.backbone, maps[-1])
+            last = _pool(maps[-1], layout, maps[-1].shape[0], gem=True)
             if self.backbone.training:  # the head that this pooling replaces holds the dropout
                 last = F.dropout(last, getattr(self.backbone, "drop_rate", 0.0))
         else:
             last = self.backbone.forward_head(maps[-1])
+        distinct = dict(zip(self.layers, zip(maps, self.gem, strict=True), strict=False))
+        parts = {
+            name: _unit(_pool(values, self.layouts[name], last.shape[0], gem=gem))
+            for name, (values, gem) in distinct.items()
+        }
         return [*(parts[name] for name in self.layers), _unit(last)]
 
     def forward(self, images: Tensor) -> Tensor:
@@ -169,11 +168,24 @@ def _note_settings(trunk: Any, _state: Any, _prefix: str, metadata: dict[str, An
     metadata["ensemble_plugins"] = {"depths": list(trunk.layers), "pooling": trunk.pooling}
 
 
-def _by_image(values: Tensor, last: Any) -> Tensor:
-    """Give each image one row of tokens. MobileViT's blocks see several for each."""
-    if values.ndim == 3 and torch.is_tensor(last) and values.shape[0] != last.shape[0]:
-        return values.reshape(last.shape[0], -1, values.shape[2])
-    return values
+def _positions(values: Tensor, layout: Layout) -> int:
+    return values.numel() // values.shape[-1 if layout.channels_last else 1]
+
+
+def _is_rectified_map(values: Any) -> bool:
+    return isinstance(values, Tensor) and values.ndim == 4 and bool(values.min() >= 0)
+
+
+def _pool(values: Tensor, layout: Layout, batch: int, *, gem: bool) -> Tensor:
+    """Return one vector for each image, shape ``(batch, channels)``."""
+    if layout.channels_last:  # a block that works on windows has several rows for each image
+        values = values.reshape(batch, -1, values.shape[-1]).transpose(1, 2)
+    if layout.class_token:
+        return values[:, :, 0]
+    values = at_least_float32(values).reshape(*values.shape[:2], -1)
+    if not gem:
+        return values.mean(2)
+    return values.clamp(min=1e-6).pow(_GEM_POWER).mean(2).pow(1 / _GEM_POWER)
 
 
 def _unit(vectors: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import torch
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.runner.networks import without_sources
 from ensemble_plugins.retrieval.network.embedder import BIEREmbedder
+from ensemble_plugins.retrieval.network.trunk import PROBED
 from ensemble_plugins.retrieval.runner.model import TimmEmbedder
 
 
@@ -15,6 +16,11 @@ def load_embedder(checkpoint: Checkpoint) -> BIEREmbedder:
     embedder = BIEREmbedder(widths, weights["member_sizes"].tolist())
     checkpoint.load_into(embedder)
     return embedder.eval()
+
+
+def has_probed_layouts(checkpoint: Checkpoint) -> bool:
+    """Release 0.2 misread the blocks of a few backbones, and its models were trained on that."""
+    return f"trunk.{PROBED}" in checkpoint.state_dict
 
 
 def load_model(checkpoint: Checkpoint) -> TimmEmbedder:
@@ -29,6 +35,7 @@ def load_model(checkpoint: Checkpoint) -> TimmEmbedder:
     del settings["type"]
     if settings.get("freeze_statistics") is None:  # as in its training, should that go on
         settings["freeze_statistics"] = trained.get("pretrained", True)
+    settings["probe_layouts"] = has_probed_layouts(checkpoint)
     with torch.random.fork_rng(devices=[]):  # the caller's random numbers stay as they were
         model = TimmEmbedder(**settings)
     checkpoint.load_into(model)

@@ -74,6 +74,7 @@ class TimmEmbedder(BaseModel):
         preprocessing: dict[str, Any] | None = None,
         teacher_widths: list[int] | None = None,
         teacher_weight: float = 1.0,
+        probe_layouts: bool = True,
     ) -> None:
         check_choice("initialisation", initialisation, INITIALISATIONS)
         backbone = create_network(
@@ -87,7 +88,7 @@ class TimmEmbedder(BaseModel):
         if depths is None:
             check_count("members", members, MAX_MEMBERS)
             depths = members if members <= len(block_names(backbone)) else 1
-        trunk = MultiDepthTrunk(backbone, depths, pooling, image_size)
+        trunk = MultiDepthTrunk(backbone, depths, pooling, image_size, probe_layouts)
         inputs = trunk.widths if len(trunk.widths) == members else sum(trunk.widths)
         embedder = BIEREmbedder(inputs, sizes, embedding_size=embedding_size, members=members)
         self.trunk, self.embedder = trunk, embedder
