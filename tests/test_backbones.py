@@ -11,13 +11,14 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import nn
 
 import ensemble_plugins
 from ensemble_plugins.classification.runner.job import JOB
 from ensemble_plugins.core.measures import count_flops
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
-from ensemble_plugins.retrieval import MultiDepthTrunk
+from ensemble_plugins.retrieval import BIEREmbedder, MultiDepthTrunk
 from ensemble_plugins.retrieval.network.prefix import FrozenPrefix
 from tests.timm_families import FAMILIES, smallest
 
@@ -135,6 +136,18 @@ def test_a_trunk_refuses_weights_that_were_trained_on_another_reading():
     weights = MultiDepthTrunk(backbone, probe_layouts=False).state_dict()
     with pytest.raises(RuntimeError, match="probed_layouts"):
         MultiDepthTrunk(backbone).load_state_dict(weights)
+
+
+def test_a_probed_trunk_is_rebuilt_from_its_state_dict(tmp_path):
+    name, (kwargs, _) = "cait_xxs24_224", SAMPLE["cait_xxs24_224"]
+    trunk = MultiDepthTrunk(timm.create_model(name, num_classes=0, **kwargs))
+    model = nn.ModuleDict({"trunk": trunk, "embedder": BIEREmbedder(trunk.widths)}).eval()
+    torch.save(model.state_dict(), tmp_path / "model.pth")
+    loaded = ensemble_plugins.load(tmp_path / "model.pth", model=name, model_kwargs=kwargs)
+    photo = Image.effect_mandelbrot((224, 224), (-2, -1, 1, 1), 50).convert("RGB")
+    images = timm.data.create_transform(**timm.data.resolve_model_data_config(trunk.backbone))(photo)
+    vector = torch.tensor(loaded.predict([photo])[0]["vector"])
+    torch.testing.assert_close(vector, model.embedder(trunk(images[None]))[0])
 
 
 def test_logits_that_a_temperature_would_distort_are_refused(tiny, monkeypatch):

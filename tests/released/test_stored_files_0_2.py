@@ -13,6 +13,7 @@ from tests.released.answers import QUERIES, assert_holds, checkpoint_of, read_js
 
 RUNS = ["classifier", "distilled", "treenet", "embedder", "vit_embedder", "retinanet", "atss"]
 MODELS = [*RUNS, "acf", "averaged", "greedy", "timm"]
+MISREAD = ["tiny_vit_embedder", "cait_embedder"]
 EMBEDDER = "runs/embedder/final.pth"
 
 
@@ -31,6 +32,19 @@ def check_gallery(cli, index, expected):
 def test_a_checkpoint_and_its_export_predict_the_same(cli, released_0_2, name):
     for source in (checkpoint_of(released_0_2, name), f"exports/{name}"):
         check_outputs(cli, released_0_2, name, source)
+
+
+@pytest.mark.parametrize("name", MISREAD)
+def test_an_embedder_keeps_the_reading_of_its_blocks_that_it_was_trained_on(
+    cli, released_0_2, tmp_path, name
+):
+    checkpoint = checkpoint_of(released_0_2, name)
+    check_outputs(cli, released_0_2, name, checkpoint)
+    cli("index", checkpoint, "queries", tmp_path / "index")  # which stores the model anew
+    vectors = [record["vector"] for record in released_0_2["runs"][name]["outputs"]]
+    for query in (vectors, QUERIES):
+        best = [record["neighbours"][0] for record in Gallery(tmp_path / "index").search(query)]
+        assert [hit["score"] for hit in best] == pytest.approx([1, 1], abs=1e-5)
 
 
 @pytest.mark.parametrize("name", ["classifier", "treenet", "embedder", "retinanet", "timm"])

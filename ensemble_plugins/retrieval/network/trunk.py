@@ -114,14 +114,15 @@ class MultiDepthTrunk(nn.Module):
                 name: probed_layout(backbone, backbone.get_submodule(name), m, images, final)
                 for name, m in maps.items()
             }
-        if self.layouts != declared:  # weights that were trained on the other reading must not load
-            self.register_buffer(PROBED, torch.ones((), dtype=torch.long, device=images.device))
         if not isinstance(depths, Sequence) and isinstance(final, Tensor):
             # A member that reads a map finer than the output is weak, unless all of them are.
             positions = [_positions(m, self.layouts[name]) for name, m in maps.items()]
             wanted = _positions(final, declared_layout(backbone, final))
             early = positions.index(wanted) if wanted in positions else 0
             self.layers[:early] = self.layers[early : early + 1] * early
+        if any(self.layouts[name] != declared[name] for name in self.layers):
+            # Weights that were trained on the other reading must not load unnoticed.
+            self.register_buffer(PROBED, torch.ones((), dtype=torch.long, device=images.device))
         read = [*(maps[name] for name in self.layers), final]
         self.gem = [pooling == "auto" and _is_rectified_map(values) for values in read]
         # A head with layers of its own stays: they are pretrained, and must all be trained.

@@ -22,7 +22,7 @@ from ensemble_plugins.io.programs import Program
 from ensemble_plugins.io.weights import read_weights
 from ensemble_plugins.retrieval.network.embedder import BIEREmbedder
 from ensemble_plugins.retrieval.network.trunk import MultiDepthTrunk, shorten
-from ensemble_plugins.retrieval.runner.checkpoints import load_model
+from ensemble_plugins.retrieval.runner.checkpoints import has_probed_layouts, load_model
 
 FORMAT_VERSION = 1
 DESCRIPTION, WEIGHTS = "network.json", "model.safetensors"
@@ -41,7 +41,8 @@ def build_trunk(structure: dict[str, Any], image_size: int) -> Any:
     shorten(backbone, structure["dropped_blocks"], image_size)
     if structure["depths"] is None:
         return backbone
-    return MultiDepthTrunk(backbone, structure["depths"], structure["pooling"], image_size)
+    reading = {key: structure[key] for key in ("depths", "pooling", "probe_layouts")}
+    return MultiDepthTrunk(backbone, image_size=image_size, **reading)
 
 
 def _network(structure: dict[str, Any], image_size: int) -> nn.Module:
@@ -95,6 +96,7 @@ class Embedding:
             "dropped_blocks": settings.get("dropped_blocks", 0),
             "depths": model.trunk.layers,
             "pooling": model.trunk.pooling,
+            "probe_layouts": has_probed_layouts(checkpoint),
             "bier": {"in_features": model.embedder.widths, "sizes": model.embedder.sizes},
         }
         network = nn.Sequential(OrderedDict(trunk=model.trunk, embedder=model.embedder)).eval()

@@ -11,6 +11,7 @@ from ensemble_plugins.engine.config.editing import overridden
 from ensemble_plugins.engine.config.loading import load_config
 from ensemble_plugins.engine.config.stored import described
 from ensemble_plugins.io.formats import EMBEDDING, below
+from ensemble_plugins.retrieval.network.trunk import PROBED
 from ensemble_plugins.retrieval.runner.checkpoints import load_embedder
 from ensemble_plugins.retrieval.runner.embedding import Embedding, build_trunk
 
@@ -42,6 +43,8 @@ def from_own_model(own: OwnModel) -> Checkpoint:
     # A MultiDepthTrunk notes its settings in its state dict. Without them, the defaults apply.
     structure["depths"] = own.notes.get("depths", len(widths) if len(widths) > 1 else None)
     structure["pooling"] = own.notes.get("pooling", "auto")
+    probed = {f"trunk.{PROBED}": value for key, value in own.others.items() if key.endswith(PROBED)}
+    structure["probe_layouts"] = bool(probed)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         features = build_trunk(structure, size).eval()(torch.zeros(1, 3, size, size))
     if widths and features.shape[1] != sum(widths):
@@ -50,7 +53,7 @@ def from_own_model(own: OwnModel) -> Checkpoint:
             f"{features.shape[1]:,}: for a MultiDepthTrunk, pass --model-kwargs depths=N"
         )
     trunk = "trunk." if structure["depths"] is None else "trunk.backbone."
-    state = {trunk + key: value for key, value in own.weights.items()}
+    state = {trunk + key: value for key, value in own.weights.items()} | probed
     state |= {f"embedder.{key}": value for key, value in weights.items()}
     resizing = {"size": size, "crop_share": images["crop_pct"], "crop_mode": images["crop_mode"]}
     description = {
@@ -85,6 +88,7 @@ def as_trained(checkpoint: Checkpoint, config: Config | None) -> Checkpoint:
         # A BIEREmbedder ignores its input's length, so one stock depth is the plain network.
         "depths": 1 if is_plain else structure["depths"],
         "pooling": "stock" if is_plain else structure["pooling"],
+        "probe_layouts": structure["probe_layouts"],
         "sizes": list(structure["bier"]["sizes"]),
         "preprocessing": embedding.normalisation,
     }
