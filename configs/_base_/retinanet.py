@@ -65,7 +65,11 @@ model = dict(
         max_per_img=50,
     ),
 )
-baseline = dict(model=dict(bbox_head=dict(type="RetinaHead", grid="_delete_")))
+baseline = dict(
+    model=dict(bbox_head=dict(type="RetinaHead", grid="_delete_")),
+    teachers="_delete_",
+    unlabelled="_delete_",
+)
 tune = dict(
     optim_wrapper=dict(optimizer=dict(lr=4)),
     model=dict(bbox_head=dict(grid=dict(weight=(0.05, 2)))),

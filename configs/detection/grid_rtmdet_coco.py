@@ -18,5 +18,5 @@ model = dict(
     train_cfg=dict(assigner=dict(_delete_=True, type="DynamicSoftLabelAssigner", topk=13)),
 )
 baseline = dict(model=dict(bbox_head=dict(type="RTMDetSepBNHead")))
-train_cfg = dict(max_epochs=24)
+from_data = dict(epochs=48)
 optim_wrapper = dict(paramwise_cfg=dict(bypass_duplicate=True))  # the levels share their kernels

@@ -1,4 +1,4 @@
-"""Grid loss for mmdet. Importing this registers its heads, data sets and metrics."""
+"""Teachers and grid loss for mmdet. Importing this registers their models, data and metrics."""
 
 # ruff: noqa: E402
 from ensemble_plugins.detection.host import mmcv_ops
@@ -27,6 +27,7 @@ from ensemble_plugins.detection.heads import (
     GridRTMDetHead,
 )
 from ensemble_plugins.detection.host import channels_last, compiled_ops, loaders  # noqa: F401
+from ensemble_plugins.detection.teaching.detector import TaughtDetector
 
 __all__ = [
     "ACFDetector",
@@ -42,6 +43,7 @@ __all__ = [
     "GridRetinaHead",
     "OcclusionTestLoop",
     "RandomObjectErasing",
+    "TaughtDetector",
     "TimmBackbone",
     "WIDERFaceMetric",
     "WIDERFaceTextDataset",

@@ -5,7 +5,7 @@ _base_ = "../grid_retinanet_coco.py"
 model = dict(
     backbone=dict(out_indices=(2, 3), strides=(8, 16)),
     neck=dict(num_outs=2),
-    bbox_head=dict(anchor_generator=dict(ratios=[1.0], strides=[8, 16])),
+    bbox_head=dict(anchor_generator=dict(octave_base_scale=3, ratios=[1.0], strides=[8, 16])),
     test_cfg=dict(max_per_img=20),
 )
 train_dataloader = dict(

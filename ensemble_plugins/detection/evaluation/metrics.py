@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,16 @@ from ensemble_plugins.scoring.boxes import average_precision
 from ensemble_plugins.scoring.fddb import ROC, match_image
 from ensemble_plugins.scoring.widerface import score_levels
 
+_COCO_CAP = 100
+
 
 @METRICS.register_module()
 class CocoFolderMetric(CocoMetric):
     """``CocoMetric`` that prints nothing among the results, and scores no detections as 0.
 
-    A size of object that the data lacks has no score, where COCO's evaluator gives -1. Each
-    class's mAP is left in ``per_class``.
+    A size of object that the data lacks has no score, where COCO's evaluator gives -1. Every
+    detection counts, where that evaluator takes 100 of each class in an image. Each class's mAP is
+    left in ``per_class``.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -33,6 +37,8 @@ class CocoFolderMetric(CocoMetric):
         self.classwise: bool = True
 
     def compute_metrics(self, results: list[Any]) -> dict[str, float]:
+        most = max((len(found["scores"]) for _, found in results), default=0)
+        self.proposal_nums: list[int] = [*self.proposal_nums[:2], max(most, self.proposal_nums[2])]
         with contextlib.redirect_stdout(None):
             scores = super().compute_metrics(results)
         scores = scores or dict.fromkeys(("bbox_mAP", "bbox_mAP_50", "bbox_mAP_75"), 0.0)
@@ -40,6 +46,8 @@ class CocoFolderMetric(CocoMetric):
         keys = {name: f"{name}_precision" for name in self.dataset_meta["classes"]}
         take = scores.get if self.lists_classes else scores.pop
         self.per_class = {name: take(key, 0.0) for name, key in keys.items() if key in scores}
+        if most > _COCO_CAP and self.per_class:  # which COCO fixes for this one score
+            scores["bbox_mAP"] = round(fmean(self.per_class.values()), 3)
         return scores
 
 

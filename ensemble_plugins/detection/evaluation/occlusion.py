@@ -19,7 +19,11 @@ from ensemble_plugins.detection.data.occluders import PLACEMENTS, cover
 from ensemble_plugins.detection.data.records import Record, boxes_of, records_of
 from ensemble_plugins.detection.data.widerface import WIDERFaceTextDataset
 from ensemble_plugins.detection.evaluation.found import Found
-from ensemble_plugins.detection.evaluation.recall import recall_by_level, roc_of
+from ensemble_plugins.detection.evaluation.recall import (
+    recall_by_level,
+    roc_of,
+    with_overlap_levels,
+)
 from ensemble_plugins.io.faces.cofw import COFWFace, read_cofw
 from ensemble_plugins.io.faces.widerface import OCCLUSION_LEVELS
 from ensemble_plugins.io.progress import track
@@ -178,7 +182,7 @@ class OcclusionTestLoop(TestLoop):
         threshold = roc.threshold(self.fppi)
         # With no score low enough to keep, the threshold is infinite, which JSON cannot hold.
         report = {"threshold": threshold if np.isfinite(threshold) else None}
-        report |= recall_by_level(self.records, found, threshold)
+        report |= recall_by_level([*map(with_overlap_levels, self.records)], found, threshold)
         report |= self._under_occluders(found, threshold, roc)
         if self.widerface:
             report |= self._on_widerface(threshold)

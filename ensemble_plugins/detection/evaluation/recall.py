@@ -7,8 +7,10 @@ import numpy as np
 
 from ensemble_plugins.detection.data.records import Record, boxes_of, wanted_of
 from ensemble_plugins.detection.evaluation.found import Found
-from ensemble_plugins.scoring.boxes import judge, nearest_objects, overlaps
+from ensemble_plugins.scoring.boxes import judge, nearest_objects, overlaps, shared_areas
 from ensemble_plugins.scoring.fddb import ROC, match_image
+
+_OVERLAPPED = 0.3  # of a box's area
 
 
 def _nearest(record: Record, found: Found) -> np.ndarray:
@@ -28,6 +30,16 @@ def matches_of(record: Record, found: Found) -> np.ndarray:
 def roc_of(records: Sequence[Record], found: Sequence[Found]) -> ROC:
     matches = [matches_of(*image) for image in zip(records, found, strict=True)]
     return ROC.from_matches(matches, sum(len(wanted_of(record)) for record in records))
+
+
+def with_overlap_levels(record: Record) -> Record:
+    """Give each box with no ``occlusion`` the level ``"overlapped"`` or ``"clear"``."""
+    boxes = boxes_of(record)
+    shared = shared_areas(boxes, boxes)
+    others = (shared - np.diag(shared.diagonal())).max(1, initial=0)
+    levels = np.where(others > _OVERLAPPED * shared.diagonal(), "overlapped", "clear").tolist()
+    pairs = zip(record["instances"], levels, strict=True)
+    return {**record, "instances": [{"occlusion": level, **each} for each, level in pairs]}
 
 
 def recall_by_level(

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ensemble_plugins.detection.data.dataset import naming_shape, with_image
 from ensemble_plugins.detection.heads import STOCK_HEADS
+from ensemble_plugins.detection.teaching.config import PROJECTIONS, student_of
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.config.editing import nested_dicts
 
@@ -45,7 +46,7 @@ def _check_types(config: Any, checkpoint: Checkpoint) -> None:
 
 
 def _model_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    model = copy.deepcopy(checkpoint.config["model"])
+    model = copy.deepcopy(student_of(checkpoint.config["model"]))
     for node in nested_dicts(model):
         node.pop("init_cfg", None)  # the weights come from the checkpoint
         if str(node.get("type")).endswith("TimmBackbone") and node.get("model_kwargs"):
@@ -96,8 +97,15 @@ def stock_config(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def stock_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
+def _student_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
     weights = copy.copy(checkpoint.state_dict)  # keeps the layers' version numbers
+    for key in [key for key in weights if key.startswith(PROJECTIONS)]:
+        del weights[key]
+    return weights
+
+
+def stock_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    weights = _student_weights(checkpoint)
     for key in [key for key in weights if "head.grid." in key or key.startswith("parts.")]:
         del weights[key]
     return weights
@@ -120,8 +128,8 @@ def stock_detector(checkpoint: Checkpoint) -> Any:
 
 
 def trained_detector(checkpoint: Checkpoint) -> Any:
-    """Return the detector as it was trained, grid head and all."""
-    return _detector(_model_config(checkpoint), checkpoint, checkpoint.state_dict)
+    """Return the detector as it was trained, grid head and all, but without teachers."""
+    return _detector(_model_config(checkpoint), checkpoint, _student_weights(checkpoint))
 
 
 def image_steps(checkpoint: Checkpoint) -> Compose:

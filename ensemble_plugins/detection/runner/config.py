@@ -8,6 +8,7 @@ import numpy as np
 from mmdet.registry import DATASETS, MODELS
 from mmengine import Config
 
+from ensemble_plugins.detection.teaching.config import student_of
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.config.editing import nested_dicts
 
@@ -44,7 +45,7 @@ def _is_inherited(preprocessor: dict[str, Any]) -> bool:
 
 
 def stored_normalisation(checkpoint: Checkpoint) -> dict[str, Any]:
-    stored = checkpoint.config.get("model", {}).get("data_preprocessor")
+    stored = student_of(checkpoint.config.get("model", {})).get("data_preprocessor")
     return {key: stored.get(key, unset) for key, unset in _NORMALISATION.items()} if stored else {}
 
 

@@ -25,7 +25,10 @@ from ensemble_plugins.detection.runner.config import (
     stored_normalisation,
     use_all_data,
 )
+from ensemble_plugins.detection.runner.from_data import fill_from_data
 from ensemble_plugins.detection.runner.fusion import combine
+from ensemble_plugins.detection.runner.teachers import set_teachers
+from ensemble_plugins.detection.teaching.config import PROJECTIONS, student_of
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.config.editing import nested_dicts
 from ensemble_plugins.engine.deploy.export import largest_difference
@@ -38,7 +41,7 @@ _RESIZING = {"scale", "scale_factor", "scales", "crop_size"}
 
 class DetectionJob(Job):
     metric = "coco/bbox_mAP"
-    new_layers = ("neck.", "bbox_head.", "rpn_head.", "roi_head.")
+    new_layers = ("neck.", "bbox_head.", "rpn_head.", "roi_head.", PROJECTIONS)
 
     write_demo_data = staticmethod(write_demo_data)
     load_model = staticmethod(stock.trained_detector)
@@ -59,13 +62,15 @@ class DetectionJob(Job):
         if config.get("all_data") and not trained:
             use_all_data(config)
         register_all_modules(init_default_scope=False)
+        set_teachers(config, trained)
         with stock.in_mmdet():
             check_mmdet_data(config, training=not trained)
             fill_sizes(config, trained)
+            fill_from_data(config, trained)
             fill_normalisation(config, trained)
         # A test does not use the grid's settings, but they shape weights that must load.
         head = config.model.get("bbox_head") or {}
-        stored = trained.config.get("model", {}).get("bbox_head", {}) if trained else {}
+        stored = student_of(trained.config.get("model", {})).get("bbox_head", {}) if trained else {}
         if "grid" in head and "grid" in stored:
             head["grid"] = stored["grid"]
 

@@ -19,6 +19,7 @@ _OPTIONAL_KEYS = {
     *("model_wrapper_cfg", "param_scheduler", "randomness", "rivals", "sync_bn", "tune"),
     *("all_data", "calibrate", "ceiling", "choose", "ema", "env_cfg", "merge", "validate"),
     *("teachers", "teaching", "unlabelled", "visualizer", "auto_epochs", "auto_lr", "linear_probe"),
+    "from_data",
 }
 # Dictionaries without a `type` that still go to a function which refuses unknown keywords.
 _KEYWORD_DICTS = {
@@ -32,7 +33,7 @@ _KEYWORD_DICTS = {
 }
 _KEYWORD_DICTS |= {"train_dataloader", "test_dataloader", "val_dataloader", "train_cfg"}
 _KEYWORD_DICTS |= {"augment", "choose", "dist_cfg", "distil", "ema", "env_cfg", "merge", "validate"}
-_KEYWORD_DICTS |= {"parts", "teaching", "auto_epochs", "auto_lr"}
+_KEYWORD_DICTS |= {"parts", "teaching", "auto_epochs", "auto_lr", "from_data"}
 
 
 def load_config(name: str, options: Sequence[str] | Mapping[str, Any] = ()) -> Config:

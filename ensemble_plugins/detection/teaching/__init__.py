@@ -1,0 +1,1 @@
+"""Knowledge distillation for detectors, from frozen backbones and from trained detectors."""

@@ -1,0 +1,27 @@
+"""The two ways to write a ``TaughtDetector``'s config, and the student inside it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+PROJECTIONS = "projections."
+"""The prefix of the only weights that a ``TaughtDetector`` has beyond its student's."""
+_OWN_KEYS = ("type", "student", "teachers", "teacher_weight", "taught_share")
+
+
+def is_taught(model: Mapping[str, Any]) -> bool:
+    return str(model.get("type")).removeprefix("mmdet.") == "TaughtDetector"
+
+
+def student_of(model: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the config of the detector that is deployed."""
+    if not is_taught(model):
+        return dict(model)
+    return {**{key: model[key] for key in model if key not in _OWN_KEYS}, **model["student"]}
+
+
+def taught(model: Mapping[str, Any], teachers: list[str]) -> dict[str, Any]:
+    """Return the model with these teachers, and with its parts where a stock config has them."""
+    student = student_of(model)
+    own = {key: model[key] for key in _OWN_KEYS if key in model}
+    own |= {"type": "TaughtDetector", "student": {"type": student["type"]}, "teachers": teachers}
+    return student | own

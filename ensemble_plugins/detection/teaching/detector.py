@@ -1,0 +1,153 @@
+"""A detector that also learns from frozen teachers, and deploys as the stock one."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from mmdet.models.detectors import BaseDetector
+from mmdet.registry import MODELS
+from mmengine import ConfigDict
+from torch import Tensor, nn
+
+from ensemble_plugins.core.checks import check_weight
+from ensemble_plugins.detection.teaching.config import PROJECTIONS
+from ensemble_plugins.detection.teaching.maps import in_rgb, load_maps, rgb_normalisation
+from ensemble_plugins.teachers.frozen import Teachers
+
+_PROBE = 1, 3, 320, 320  # the image that shows how wide each map is. SSD takes no smaller one
+
+
+@MODELS.register_module()
+class TaughtDetector(BaseDetector):
+    """Trains ``student`` with its own losses, and has its feature maps predict the teachers'.
+
+    The student's weights keep their stock names, so stock checkpoints load into it. It adds one
+    1 x 1 convolution for each map and teacher, which export drops. The teachers are not saved.
+
+    Args:
+        student: the config of any detector with a backbone. Its keys may also stand beside
+            ``student``, where a ``_base_`` config leaves them.
+        teachers: timm names, checkpoints or exports. A trained detector teaches the neck, and any
+            other model teaches the backbone.
+        teacher_weight: a factor on ``loss_teachers``, which is the mean over the teachers.
+        taught_share: the fraction of each batch that the teachers see, which sets their cost.
+    """
+
+    student: Any
+
+    def __init__(
+        self,
+        student: dict[str, Any],
+        teachers: Sequence[str] | str | None,
+        teacher_weight: float = 1.0,
+        taught_share: float = 0.5,
+        **inherited: Any,
+    ) -> None:
+        check_weight("teacher_weight", teacher_weight)
+        if not 0 < taught_share <= 1:
+            raise ValueError(f"taught_share must be above 0 and at most 1, got {taught_share!r}")
+        detector = MODELS.build(ConfigDict({**inherited, **student}))
+        if not hasattr(detector, "backbone"):
+            raise ValueError(f"{student.get('type')} has no backbone for teachers to teach")
+        super().__init__()
+        shared = "_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"
+        vars(self).update({name: vars(detector)[name] for name in shared}, student=detector)
+        self.teacher_weight, self.taught_share = teacher_weight, taught_share
+        self.teachers: Teachers | None = None
+        if sources := [teachers] if isinstance(teachers, str) else teachers:
+            with torch.random.fork_rng([]):  # a seed starts the student as it does without teachers
+                normalisation = rgb_normalisation(self.data_preprocessor)
+                self.teachers = Teachers([*map(load_maps, sources)], normalisation)
+                self.projections = self._projections(self.teachers)
+
+    @torch.no_grad()
+    def _projections(self, teachers: Teachers) -> nn.ModuleList:
+        images = torch.zeros(_PROBE)
+        self.eval()
+        _, own = self._watch(lambda: self.extract_feat(images))
+        self.train()
+        return nn.ModuleList(
+            nn.ModuleList(
+                nn.Conv2d(pupil.shape[1], teacher.network.nearest(maps, pupil).shape[1], 1)
+                for pupil in teacher.network.pupils(*own)
+            )
+            for teacher, maps in zip(teachers.teachers, self._targets(images), strict=True)
+        )
+
+    @torch.no_grad()
+    def _targets(self, images: Tensor) -> list[list[Tensor]]:
+        assert self.teachers is not None
+        rgb, normalisation = in_rgb(images, self.data_preprocessor), self.teachers.normalisation
+        return [
+            each.network.to(images.device)(each.adapt(rgb, normalisation))
+            for each in self.teachers.teachers
+        ]
+
+    def _watch(self, step: Callable[[], Any]) -> tuple[Any, list[Any]]:
+        """Return the result of ``step``, and the first maps that backbone and neck gave in it."""
+        parts = self.backbone, self.neck if self.with_neck else self.backbone
+        outputs: dict[nn.Module, list[Any]] = {part: [] for part in parts}
+        with ExitStack() as hooks:
+            for part in outputs:
+                hook = part.register_forward_hook(lambda part, _, maps: outputs[part].append(maps))
+                hooks.enter_context(hook)
+            result = step()
+        first = (outputs[part][0] for part in parts)
+        return result, [[maps] if isinstance(maps, Tensor) else maps for maps in first]
+
+    def _distil(self, images: Tensor, sizes: Sequence[Sequence[int]], own: list[Any]) -> Tensor:
+        assert self.teachers is not None
+        shown, terms = torch.zeros_like(images[:, :1]), []
+        for mask, (height, width, *_) in zip(shown, sizes, strict=True):
+            mask[:, :height, :width] = 1
+        for teacher, layers, maps in zip(
+            self.teachers.teachers, self.projections, self._targets(images), strict=True
+        ):
+            pairs = zip(layers, teacher.network.pupils(*own), strict=True)
+            terms.append(teacher.network.loss([layer(x) for layer, x in pairs], maps, shown))
+        return torch.stack(terms).mean()
+
+    def loss(self, batch_inputs: Tensor, batch_data_samples: list[Any]) -> dict[str, Any]:
+        if not self.teachers or not torch.is_grad_enabled():  # as when batch norm is measured
+            return self.student.loss(batch_inputs, batch_data_samples)
+        losses, own = self._watch(lambda: self.student.loss(batch_inputs, batch_data_samples))
+        samples = batch_data_samples[: math.ceil(self.taught_share * len(batch_data_samples))]
+        own = [[each[: len(samples)] for each in maps] for maps in own]
+        terms = [self._distil(batch_inputs[: len(samples)], [s.img_shape for s in samples], own)]
+        if extra := [s.unlabelled for s in samples if "unlabelled" in s]:
+            images = self.data_preprocessor({"inputs": extra}, False)["inputs"]
+            _, own = self._watch(lambda: self.extract_feat(images))
+            terms.append(self._distil(images, [each.shape[1:] for each in extra], own))
+        return {**losses, "loss_teachers": self.teacher_weight * torch.stack(terms).mean()}
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        """Take weights that were trained with other teachers, or with none."""
+        prefixed = prefix + PROJECTIONS
+        own = self.projections.state_dict(prefix=prefixed) if self.teachers else {}
+        given = {key: value for key, value in state_dict.items() if key.startswith(prefixed)}
+        if {k: v.shape for k, v in given.items()} != {k: v.shape for k, v in own.items()}:
+            for key in given:
+                del state_dict[key]
+            state_dict.update(own)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def init_weights(self) -> None:
+        self.student.init_weights()
+
+    def train(self, mode: bool = True) -> nn.Module:
+        self.training = mode
+        self.student.train(mode)
+        return self
+
+    def extract_feat(self, batch_inputs: Tensor) -> Any:
+        return self.student.extract_feat(batch_inputs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.student.predict(*args, **kwargs)
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.student._forward(*args, **kwargs)

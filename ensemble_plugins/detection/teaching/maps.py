@@ -1,0 +1,152 @@
+"""Teachers that give feature maps, and the loss by which a student's maps learn from each kind."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ensemble_plugins.detection.export.stock import stock_detector
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.checkpoints.load_from import start_file
+from ensemble_plugins.io.formats import job_of
+from ensemble_plugins.teachers.frozen import Teacher
+
+_STRIDE = 16  # of the student's map that a vision transformer's patches are laid over
+
+
+def rgb_normalisation(preprocessor: Any) -> dict[str, list[float]]:
+    """Return the mean and deviation of a detector's input, for RGB values from 0 to 1."""
+    if not getattr(preprocessor, "_enable_normalize", False):
+        return {"mean": [0.0] * 3, "std": [1 / 255] * 3}
+    scales = {key: getattr(preprocessor, key).view(1, -1) / 255 for key in ("mean", "std")}
+    return {key: in_rgb(values, preprocessor)[0].tolist() for key, values in scales.items()}
+
+
+def in_rgb(images: Tensor, preprocessor: Any) -> Tensor:
+    """Swap between RGB and a detector's order of channels. mmdet loads images as BGR."""
+    return images if getattr(preprocessor, "_channel_conversion", False) else images.flip(1)
+
+
+def _cells(maps: Tensor, shown: Tensor) -> Tensor:
+    """Return ``(cells, channels)`` of the positions that show an image, and not its padding."""
+    return maps.permute(0, 2, 3, 1)[shown].float()
+
+
+def _resized(maps: Tensor, size: Sequence[int]) -> Tensor:
+    mode = "area" if maps.shape[2] > size[0] else "bilinear"
+    return maps if maps.shape[2:] == size else F.interpolate(maps.float(), size, mode=mode)
+
+
+class TeacherMaps(nn.Module):
+    """Returns a list of feature maps for RGB images."""
+
+    weight: float
+    """Of its loss, beside a detector's own."""
+
+    def pupils(self, backbone: Sequence[Tensor], neck: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return those of the student's maps that learn from this teacher."""
+        raise NotImplementedError
+
+    def distance(self, predicted: Tensor, target: Tensor) -> Tensor:
+        """Return the loss between two tensors of shape ``(cells, channels)``."""
+        raise NotImplementedError
+
+    @staticmethod
+    def nearest(maps: Sequence[Tensor], pupil: Tensor) -> Tensor:
+        return min(maps, key=lambda each: abs(each.shape[3] - pupil.shape[3]))
+
+    def loss(self, predictions: Sequence[Tensor], maps: Sequence[Tensor], shown: Tensor) -> Tensor:
+        """``shown`` is 1 on the images and 0 on their padding, ``(images, 1, height, width)``."""
+        terms = []
+        for predicted in predictions:
+            size = predicted.shape[2:]
+            cells = F.interpolate(shown, size)[:, 0] > 0
+            target = _resized(self.nearest(maps, predicted), size)
+            terms.append(self.distance(_cells(predicted, cells), _cells(target, cells)))
+        return self.weight * torch.stack(terms).mean()
+
+
+class PatchMaps(TeacherMaps):
+    """A timm model's last feature map, which teaches the last two maps of a backbone."""
+
+    weight = 4.0
+
+    def __init__(self, network: Any, size: Sequence[int] | None) -> None:
+        from timm.layers import Format, PatchEmbed
+
+        super().__init__()
+        self.network, self.patch = network, None
+        self.size = size if network.pretrained_cfg.get("fixed_input_size") else None
+        embed = getattr(network, "patch_embed", None)
+        if hasattr(network, "dynamic_img_size") and type(embed) is PatchEmbed:
+            # This is what timm's dynamic_img_size=True does, which only a constructor takes.
+            network.dynamic_img_size, self.patch = True, embed.patch_size
+            embed.strict_img_size, embed.flatten, embed.output_fmt = False, False, Format.NHWC
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        size = self.size
+        if self.patch:
+            sides = zip(images.shape[2:], self.patch, strict=True)
+            size = [-(-side // _STRIDE) * patch for side, patch in sides]
+        if size:
+            images = F.interpolate(images.float(), size, mode="bilinear")
+        return self.network.forward_intermediates(images, 1, norm=True, intermediates_only=True)
+
+    def pupils(self, backbone: Sequence[Tensor], neck: Sequence[Tensor]) -> Sequence[Tensor]:
+        return backbone[-2:]
+
+    def distance(self, predicted: Tensor, target: Tensor) -> Tensor:
+        return 1 - F.cosine_similarity(predicted, target - target.mean(0)).mean()
+
+
+class NeckMaps(TeacherMaps):
+    """A trained detector's neck, which teaches the student's by correlation (PKD, Cao et al.)."""
+
+    weight = 4.0
+
+    def __init__(self, detector: Any) -> None:
+        super().__init__()
+        self.detector = detector
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        return list(self.detector.extract_feat(in_rgb(images, self.detector.data_preprocessor)))
+
+    def pupils(self, backbone: Sequence[Tensor], neck: Sequence[Tensor]) -> Sequence[Tensor]:
+        return neck
+
+    def distance(self, predicted: Tensor, target: Tensor) -> Tensor:
+        """1 minus each channel's correlation, which is half the squared error of its z-scores."""
+        centred = (each - each.mean(0) for each in (predicted, target))
+        return 1 - F.cosine_similarity(*centred, dim=0, eps=1e-4).mean()
+
+
+def detector_at(source: str) -> Checkpoint | None:
+    """Return the checkpoint of a teacher that is a trained detector, or an export of one."""
+    if (path := start_file(source)).is_file():
+        checkpoint = Checkpoint.read(path)
+        if job_of(checkpoint.content, checkpoint.config) == "detection":
+            return checkpoint
+    return None
+
+
+def load_maps(source: str | Path) -> Teacher:
+    """Return a teacher whose network is a :class:`TeacherMaps`."""
+    if checkpoint := detector_at(str(source)):
+        detector = stock_detector(checkpoint)
+        if not hasattr(detector, "backbone"):
+            raise ValueError(f"{source} has no backbone, so it cannot teach: give another detector")
+        return Teacher(NeckMaps(detector), rgb_normalisation(detector.data_preprocessor))
+    import timm
+
+    network = timm.create_model(source, pretrained=True, num_classes=0)
+    given = network.pretrained_cfg
+    teacher = Teacher(network, {k: given[k] for k in ("mean", "std")}, given["input_size"][1:])
+    if not hasattr(teacher.network, "forward_intermediates"):
+        raise ValueError(
+            f"{source} gives no feature map, so it cannot teach a detector: give a trained "
+            "detector, or a timm model such as vit_small_patch14_dinov2.lvd142m"
+        )
+    return Teacher(PatchMaps(teacher.network, teacher.size), teacher.normalisation)
