@@ -1,10 +1,24 @@
 """What is installed, what is wrong with it, and the fix."""
 
+import sys
 import warnings
 from importlib import import_module, metadata
 
+_FORK = ("onedl-mmdetection", "onedl-mmengine")
+
+
+def _versions(distributions: tuple[str, ...]) -> list[str]:
+    """Return those that are installed where Python looks first. Others are never imported."""
+    for folder in sys.path:
+        found = (metadata.distributions(name=name, path=[folder]) for name in distributions)
+        if versions := [f"{item.name} {item.version}" for items in found for item in items]:
+            return versions
+    return []
+
 
 def _extra(name: str) -> str:
+    if name in ("cli", "mmdet") and _versions(_FORK):  # whose files these extras would overwrite
+        name = "onedl"
     return f'in the ensemble-plugins checkout, run `pip install ".[{name}]"`'
 
 
@@ -15,9 +29,9 @@ _NEEDS = {
     "timm": (("timm",), _extra("timm")),
     "pytorch_metric_learning": (("pytorch-metric-learning",), _extra("retrieval")),
     "faiss": (("faiss-cpu", "faiss-gpu"), "run `pip install faiss-cpu` (or faiss-gpu)"),
-    "mmengine": (("mmengine",), _extra("cli")),
-    "mmcv": (("mmcv-lite", "mmcv"), "run `pip install mmcv-lite==2.1.0`"),
-    "mmdet": (("mmdet",), _extra("mmdet")),
+    "mmengine": (("mmengine", "onedl-mmengine"), _extra("cli")),
+    "mmcv": (("mmcv-lite", "mmcv", "onedl-mmcv"), "run `pip install --no-deps mmcv-lite==2.1.0`"),
+    "mmdet": (("mmdet", "onedl-mmdetection"), _extra("mmdet")),
     "pkg_resources": (("setuptools",), 'run `pip install "setuptools<81"`'),
     "jinja2": (("jinja2",), _extra("cli")),
     "matplotlib": (("matplotlib",), _extra("cli")),
@@ -44,11 +58,6 @@ def import_advice(error: ImportError) -> str | None:
     return f"{name} is not installed: {_NEEDS[name][1]}{whole}"
 
 
-def _versions(distributions: tuple[str, ...]) -> list[str]:
-    found = (next(iter(metadata.distributions(name=name)), None) for name in distributions)
-    return [f"{item.name} {item.version}" for item in found if item]
-
-
 def _check(module: str) -> tuple[str, str]:
     distributions, fix = _NEEDS[module]
     installed = _versions(distributions)
@@ -71,10 +80,13 @@ def print_diagnosis() -> int:
     """Print a line for each dependency. Return 1 if one is installed but does not work."""
     states = {}
     for module in _NEEDS:
+        if module == "pkg_resources" and _versions(_FORK):
+            continue  # only the original mmengine needs it
         states[module], note = _check(module)
         print(f"{states[module]:8}{module:25}{note}")
     if states["mmcv"] == "ok":
-        kind = "compiled" if _versions(("mmcv",)) else "NMS, RoIAlign and focal loss by torchvision"
+        stand_in = "NMS, RoIAlign and focal loss by torchvision"
+        kind = stand_in if _versions(("mmcv-lite",)) else "compiled"
         print(f"{'':8}{'mmcv ops':25}{kind}")
     if states["torch"] == "ok":
         print(f"{'':8}{'GPUs':25}{import_module('torch').cuda.device_count()}")

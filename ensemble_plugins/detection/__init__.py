@@ -28,9 +28,11 @@ from ensemble_plugins.detection.heads import (
 )
 from ensemble_plugins.detection.host import channels_last, compiled_ops, loaders  # noqa: F401
 from ensemble_plugins.detection.teaching.detector import TaughtDetector
+from ensemble_plugins.detection.teaching.unlabelled import AddUnlabelled
 
 __all__ = [
     "ACFDetector",
+    "AddUnlabelled",
     "BatchOccluders",
     "CocoFolderDataset",
     "CocoFolderMetric",

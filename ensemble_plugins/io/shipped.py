@@ -1,6 +1,7 @@
 """The configs that ship with the package."""
 
 import ast
+from importlib.util import find_spec
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[1]
@@ -19,8 +20,23 @@ def describe(config: Path) -> str:
     return (ast.get_docstring(ast.parse(config.read_bytes())) or "").partition("\n")[0]
 
 
+def mmdet_folder(name: str) -> Path:
+    """Return the ``configs`` or the ``tools`` that are installed with mmdet."""
+    spec = find_spec("mmdet")
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError(name="mmdet")
+    return Path(spec.origin).parent / ".mim" / name
+
+
 def find_config(name: str) -> Path:
-    """Return the config at a path, or the shipped one of that name."""
+    """Return the file at a path, the shipped config of that name, or mmdet's after ``mmdet::``."""
+    if name.startswith("mmdet::"):
+        folder = mmdet_folder("configs")
+        if not (
+            path := folder / f"{name.removeprefix('mmdet::').removesuffix('.py')}.py"
+        ).is_file():
+            raise FileNotFoundError(f"mmdet has no config {name!r}: see those under {folder}")
+        return path
     found = Path(name) if Path(name).is_file() else shipped_configs().get(name.removesuffix(".py"))
     if found is None:
         raise FileNotFoundError(

@@ -24,13 +24,10 @@ VISUALIZER = {
     "type": "DetLocalVisualizer",
     "vis_backends": [{"type": "LocalVisBackend"}],
 }
-_PACK = {
-    "type": "PackDetInputs",
-    "meta_keys": ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor"),
-}
+META_KEYS = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor")
 
 
-def _check_types(config: Any, checkpoint: Checkpoint) -> None:
+def check_types(config: Any, checkpoint: Checkpoint) -> None:
     """Refuse a ``type`` that is not registered: mmengine would import it, and mmcv evaluate it."""
     register_all_modules(init_default_scope=False)
     known = {"nms", "soft_nms"}
@@ -45,7 +42,8 @@ def _check_types(config: Any, checkpoint: Checkpoint) -> None:
             )
 
 
-def _model_config(checkpoint: Checkpoint) -> dict[str, Any]:
+def model_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the config of the trained student, which opens no other file when it is built."""
     model = copy.deepcopy(student_of(checkpoint.config["model"]))
     for node in nested_dicts(model):
         node.pop("init_cfg", None)  # the weights come from the checkpoint
@@ -54,7 +52,7 @@ def _model_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
             node["model_kwargs"] = without_sources(node)["model_kwargs"]
         node.pop("pretrained", None)
-    _check_types(model, checkpoint)
+    check_types(model, checkpoint)
     return model
 
 
@@ -64,7 +62,7 @@ def _is(node: dict[str, Any], name: str) -> bool:
 
 def stock_config(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return a config for inference that names nothing of this package."""
-    model = _model_config(checkpoint)
+    model = model_config(checkpoint)
     for node in nested_dicts(model):
         if stock := STOCK_HEADS.get(str(node.get("type")).removeprefix("mmdet.")):
             node["type"] = stock
@@ -79,8 +77,10 @@ def stock_config(checkpoint: Checkpoint) -> dict[str, Any]:
     if steps is None:
         raise ValueError(f"{checkpoint.path} has no test pipeline: train with a test_dataloader")
     middle = [step for step in steps[1:-1] if not step["type"].endswith("LoadAnnotations")]
-    pipeline = [{"type": "LoadImageFromFile"}, *middle, dict(_PACK)]
-    _check_types(pipeline, checkpoint)
+    own = set(steps[-1].get("meta_keys", ())) - {*META_KEYS, "ellipses", "instances"}
+    pack = {"type": "PackDetInputs", "meta_keys": (*META_KEYS, *sorted(own))}  # CenterNet's border
+    pipeline = [{"type": "LoadImageFromFile"}, *middle, pack]
+    check_types(pipeline, checkpoint)
     dataset: dict[str, Any] = {"type": "CocoDataset", "metainfo": {"classes": checkpoint.classes}}
     dataset |= {"ann_file": "", "data_prefix": {"img": ""}, "test_mode": True, "pipeline": pipeline}
     return {
@@ -129,7 +129,7 @@ def stock_detector(checkpoint: Checkpoint) -> Any:
 
 def trained_detector(checkpoint: Checkpoint) -> Any:
     """Return the detector as it was trained, grid head and all, but without teachers."""
-    return _detector(_model_config(checkpoint), checkpoint, _student_weights(checkpoint))
+    return _detector(model_config(checkpoint), checkpoint, _student_weights(checkpoint))
 
 
 def image_steps(checkpoint: Checkpoint) -> Compose:

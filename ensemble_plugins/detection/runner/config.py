@@ -5,11 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from mmdet.registry import DATASETS, MODELS
+from mmdet.utils import register_all_modules
 from mmengine import Config
 
-from ensemble_plugins.detection.teaching.config import student_of
+from ensemble_plugins.detection.export.stock import in_mmdet
+from ensemble_plugins.detection.teaching.config import is_taught, student_of, taught
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.checkpoints.load_from import read_start
 from ensemble_plugins.engine.config.editing import nested_dicts
 
 _IMAGENET_MEAN, _IMAGENET_STD = (103.53, 116.28, 123.675), (57.12, 57.375, 58.395)  # sorted
@@ -33,6 +37,53 @@ def fill_sizes(config: Config, trained: Checkpoint | None) -> None:
     neck = config.model.get("neck")
     if isinstance(neck, dict) and neck.get("in_channels", 0) is None:
         neck["in_channels"] = MODELS.build(config.model.backbone).model.feature_info.channels()
+
+
+def _strides(backbone: dict[str, Any]) -> list[int]:
+    register_all_modules(init_default_scope=False)
+    with in_mmdet(), torch.no_grad():
+        network = MODELS.build(backbone)
+        network.eval()
+        return [round(320 / each.shape[3]) for each in network(torch.zeros(1, 3, 320, 320))]
+
+
+def set_backbone(config: Config, name: str) -> None:
+    """Put a pretrained timm model in the place of the backbone, with maps of the same strides."""
+    import timm
+
+    if not timm.is_model(name):
+        raise ValueError(f"unknown timm model {name!r}: see timm.list_models(pretrained=True)")
+    if is_taught(config.model):
+        config.model = taught(config.model, config.model.get("teachers"))
+    model = config.model
+    if "backbone" not in model or "in_channels" not in (neck := model.get("neck") or {}):
+        raise ValueError("--model needs a detector with a backbone and one neck: leave it out")
+    if not str(model.backbone.type).endswith("TimmBackbone"):
+        if config.get("load_from"):
+            raise ValueError(
+                f"--model would replace the backbone that {config.load_from} trained: "
+                "leave it out, or pass --cfg-options load_from=None"
+            )
+        strides = _strides(model.backbone)
+        last = -1 - (strides[-1] < 32)
+        model.backbone = {"type": "TimmBackbone", "pretrained": True, "frozen_stride": 4}
+        model.backbone.update(
+            strides=strides, out_indices=[*range(last + 1 - len(strides), last + 1)]
+        )
+    model.backbone.model_name, neck["in_channels"] = name, None
+    with torch.device("meta"):
+        if hasattr(timm.create_model(name), "dynamic_img_size"):  # a vision transformer
+            any_size = {"dynamic_img_size": True, "dynamic_img_pad": True}
+            model.backbone.model_kwargs = any_size | (model.backbone.get("model_kwargs") or {})
+
+
+def skip_backbone_download(config: Config) -> None:
+    """Drop the backbone's own starting weights where ``load_from`` replaces them."""
+    backbone, source = config.model.get("backbone") or {}, config.get("load_from")
+    start = backbone.get("init_cfg")
+    is_download = source and isinstance(start, dict) and "://" in str(start.get("checkpoint"))
+    if is_download and any(key.startswith("backbone.") for key in read_start(source)):
+        backbone["init_cfg"] = None
 
 
 def _is_inherited(preprocessor: dict[str, Any]) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,14 @@ from ensemble_plugins.detection.runner.config import (
     stored_normalisation,
     use_all_data,
 )
+    set_backbone,
+    skip_backbone_download,
+    use_all_data,
+)
+from ensemble_plugins.detection.runner.fine_tuning import fine_tuned, set_baseline
 from ensemble_plugins.detection.runner.from_data import fill_from_data
 from ensemble_plugins.detection.runner.fusion import combine
-from ensemble_plugins.detection.runner.teachers import set_teachers
+from ensemble_plugins.detection.runner.teachers import set_teachers, set_unlabelled
 from ensemble_plugins.detection.teaching.config import PROJECTIONS, student_of
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.config.editing import nested_dicts
@@ -52,6 +58,12 @@ class DetectionJob(Job):
             "detectors merge by averaging, not by distillation: use the method 'average'"
         )
 
+    def adapt(self, config: Config, data: Path | None, options: Collection[str]) -> Config:
+        return config if data is None else fine_tuned(config, data, options)
+
+    set_baseline = staticmethod(set_baseline)
+    set_model = staticmethod(set_backbone)
+
     def configure(self, config: Config, trained: Checkpoint | None) -> None:
         # The checkpoint carries the config, and mmdet's tools import what it names.
         config.setdefault("custom_imports", {"imports": ["ensemble_plugins.detection"]})
@@ -68,6 +80,9 @@ class DetectionJob(Job):
             fill_sizes(config, trained)
             fill_from_data(config, trained)
             fill_normalisation(config, trained)
+            if not trained:
+                set_unlabelled(config)
+                skip_backbone_download(config)
         # A test does not use the grid's settings, but they shape weights that must load.
         head = config.model.get("bbox_head") or {}
         stored = student_of(trained.config.get("model", {})).get("bbox_head", {}) if trained else {}

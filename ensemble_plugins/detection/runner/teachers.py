@@ -1,9 +1,20 @@
 """The config keys ``teachers`` and ``unlabelled``."""
 
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+from mmdet.registry import DATASETS
 from mmengine import Config
 
+from ensemble_plugins.detection.data.records import records_of
+from ensemble_plugins.detection.runner.from_data import scale_of
 from ensemble_plugins.detection.teaching.config import is_taught, student_of, taught
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.config.editing import nested_dicts
+from ensemble_plugins.io.copies import signatures_of, without_near_copies
+from ensemble_plugins.io.images import expand_images
 
 
 def set_teachers(config: Config, trained: Checkpoint | None) -> None:
@@ -15,3 +26,41 @@ def set_teachers(config: Config, trained: Checkpoint | None) -> None:
     given = config.get("teachers", config.model.get("teachers"))
     teachers = [given] if isinstance(given, str) else list(given or ())
     config.model = taught(config.model, teachers) if teachers else student_of(config.model)
+
+
+def _paths(dataset: dict[str, Any]) -> set[Path]:
+    settings = {**dataset, "pipeline": []} if "pipeline" in dataset else dataset
+    return {Path(record["img_path"]) for record in records_of(DATASETS.build(settings))}
+
+
+def _held_out(config: Config) -> set[Path]:
+    """Return the images that the run may score on, and those that its data sets keep for a test."""
+    if config.get("all_data"):
+        return set()
+    training = config.train_dataloader.dataset
+    loaders = filter(None, map(config.get, ("val_dataloader", "test_dataloader")))
+    held_out = set().union(*(_paths(loader["dataset"]) for loader in loaders))
+    if "split" in training:
+        held_out |= _paths({**training, "split": "all"}) - _paths(training)
+    return held_out
+
+
+def set_unlabelled(config: Config) -> None:
+    """End the training pipeline with ``AddUnlabelled``, without any copy of a held-out image."""
+    if not (folder := config.get("unlabelled")):
+        return
+    if not is_taught(config.model):
+        raise ValueError("a detector learns from unlabelled images through teachers: add --teacher")
+    paths = expand_images([Path(folder)])
+    kept = without_near_copies(paths, sorted(_held_out(config)))
+    step = {
+        "type": "AddUnlabelled",
+        "folder": str(folder),
+        "scale": scale_of(config, "test", "train") or (640, 640),
+        "leave_out": sorted(os.path.relpath(path, folder) for path in set(paths) - set(kept)),
+        "digest": hashlib.sha256(signatures_of(kept).tobytes()).hexdigest()[:16],
+    }
+    for node in nested_dicts(config.train_dataloader):
+        steps = [each for each in node.get("pipeline") or () if each["type"] != step["type"]]
+        if steps and steps[-1]["type"].endswith("PackDetInputs"):
+            node["pipeline"] = [*steps, dict(step)]

@@ -12,9 +12,12 @@ from ensemble_plugins.detection.export.stock import stock_detector
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.checkpoints.load_from import start_file
 from ensemble_plugins.io.formats import job_of
-from ensemble_plugins.teachers.frozen import Teacher
+from ensemble_plugins.teachers.loading import load_teacher
+from ensemble_plugins.teachers.projections import teacher_loss
+from ensemble_plugins.teachers.teacher import Teacher
 
 _STRIDE = 16  # of the student's map that a vision transformer's patches are laid over
+_ANY_SIDE = 4096  # keeps a vision transformer's position embedding as it was trained
 
 
 def rgb_normalisation(preprocessor: Any) -> dict[str, list[float]]:
@@ -99,7 +102,7 @@ class PatchMaps(TeacherMaps):
         return backbone[-2:]
 
     def distance(self, predicted: Tensor, target: Tensor) -> Tensor:
-        return 1 - F.cosine_similarity(predicted, target - target.mean(0)).mean()
+        return teacher_loss([predicted], [target])
 
 
 class NeckMaps(TeacherMaps):
@@ -138,15 +141,14 @@ def load_maps(source: str | Path) -> Teacher:
         detector = stock_detector(checkpoint)
         if not hasattr(detector, "backbone"):
             raise ValueError(f"{source} has no backbone, so it cannot teach: give another detector")
-        return Teacher(NeckMaps(detector), rgb_normalisation(detector.data_preprocessor))
-    import timm
-
-    network = timm.create_model(source, pretrained=True, num_classes=0)
-    given = network.pretrained_cfg
-    teacher = Teacher(network, {k: given[k] for k in ("mean", "std")}, given["input_size"][1:])
+        normalisation = rgb_normalisation(detector.data_preprocessor)
+        return Teacher(NeckMaps(detector), normalisation, name=str(source))
+    teacher = load_teacher(source, _ANY_SIDE)
     if not hasattr(teacher.network, "forward_intermediates"):
         raise ValueError(
             f"{source} gives no feature map, so it cannot teach a detector: give a trained "
             "detector, or a timm model such as vit_small_patch14_dinov2.lvd142m"
         )
-    return Teacher(PatchMaps(teacher.network, teacher.size), teacher.normalisation)
+    return Teacher(
+        PatchMaps(teacher.network, teacher.size), teacher.normalisation, name=teacher.name
+    )

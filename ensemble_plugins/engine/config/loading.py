@@ -1,13 +1,14 @@
 """Loading a config, and the changes that the command line makes to it."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from mmengine import Config, DictAction
 
 from ensemble_plugins.core.checks import check_choice
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.config.editing import data_roots
 from ensemble_plugins.io.formats import JOBS
 from ensemble_plugins.io.shipped import find_config
@@ -36,9 +37,9 @@ _KEYWORD_DICTS |= {"augment", "choose", "dist_cfg", "distil", "ema", "env_cfg", 
 _KEYWORD_DICTS |= {"parts", "teaching", "auto_epochs", "auto_lr", "from_data"}
 
 
-def load_config(name: str, options: Sequence[str] | Mapping[str, Any] = ()) -> Config:
-    """Load a shipped name or a path, and apply ``KEY=VALUE`` options or a dictionary of them."""
-    path = find_config(name)
+def _read(path: Path) -> Config:
+    if path.suffix.lower() in (".pth", ".pt"):  # the job reads the config inside, as data
+        return Config({"job": Checkpoint.read(path).job, "load_from": str(path.resolve())})
     try:
         config = Config.fromfile(path)
     except Exception as error:  # a config is the user's Python, and can raise anything
@@ -46,6 +47,25 @@ def load_config(name: str, options: Sequence[str] | Mapping[str, Any] = ()) -> C
     if config.get("default_scope") == "mmdet":
         config.setdefault("job", "detection")
     check_choice(f"`job` in {path}:", config.get("job"), JOBS)
+    return config
+
+
+def load_config(
+    name: str,
+    options: Sequence[str] | Mapping[str, Any] = (),
+    adapt: Callable[[Config, Collection[str]], Config] = lambda config, keys: config,
+) -> Config:
+    """Load a config's name or path, and apply ``KEY=VALUE`` options or a dictionary of them.
+
+    ``adapt`` gets the config and the options' keys first, so the options win over its changes.
+    """
+    path = find_config(name)
+    config = adapt(_read(path), [option.partition("=")[0] for option in options])
+    if "model" not in config and "load_from" in config:
+        raise ValueError(
+            f"{path} stands for a config only if it is a detector and --data is given: "
+            f"give a config, with --cfg-options load_from={path}"
+        )
     changed = apply_options(config, options)
     # A config that inherits from one of mmdet's keeps its `data_root`, though no data set uses it.
     roots = data_roots(config)
