@@ -170,4 +170,5 @@ def set_baseline(config: Config) -> None:
         own = {"model": {"bbox_head": {"type": stock_head, "grid": DELETE}}}
     if not (own or config.get("merge") or config.get("teachers", config.model.get("teachers"))):
         config.teachers = [TEACHER]
-    config.baseline = {"teachers": None, "unlabelled": None, **own}
+    is_taught = config.get("teachers", config.model.get("teachers"))
+    config.baseline = {**own, "teachers": None, "unlabelled": None} if is_taught else own

@@ -15,6 +15,7 @@ from ensemble_plugins.core.checks import check_weight
 from ensemble_plugins.detection.teaching.config import PROJECTIONS
 from ensemble_plugins.detection.teaching.maps import in_rgb, load_maps, rgb_normalisation
 from ensemble_plugins.teachers.frozen import Teachers
+from ensemble_plugins.teachers.loading import Source
 
 _PROBE = 1, 3, 320, 320  # the image that shows how wide each map is. SSD takes no smaller one
 
@@ -40,7 +41,7 @@ class TaughtDetector(BaseDetector):
     def __init__(
         self,
         student: dict[str, Any],
-        teachers: Sequence[str] | str | None,
+        teachers: Sequence[Source] | str | None,
         teacher_weight: float = 1.0,
         taught_share: float = 0.5,
         **inherited: Any,

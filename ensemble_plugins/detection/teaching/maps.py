@@ -12,7 +12,7 @@ from ensemble_plugins.detection.export.stock import stock_detector
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.checkpoints.load_from import start_file
 from ensemble_plugins.io.formats import job_of
-from ensemble_plugins.teachers.loading import load_teacher
+from ensemble_plugins.teachers.loading import Source, load_teacher
 from ensemble_plugins.teachers.projections import teacher_loss
 from ensemble_plugins.teachers.teacher import Teacher
 
@@ -135,9 +135,9 @@ def detector_at(source: str) -> Checkpoint | None:
     return None
 
 
-def load_maps(source: str | Path) -> Teacher:
+def load_maps(source: Source) -> Teacher:
     """Return a teacher whose network is a :class:`TeacherMaps`."""
-    if checkpoint := detector_at(str(source)):
+    if isinstance(source, str | Path) and (checkpoint := detector_at(str(source))):
         detector = stock_detector(checkpoint)
         if not hasattr(detector, "backbone"):
             raise ValueError(f"{source} has no backbone, so it cannot teach: give another detector")
@@ -146,7 +146,7 @@ def load_maps(source: str | Path) -> Teacher:
     teacher = load_teacher(source, _ANY_SIDE)
     if not hasattr(teacher.network, "forward_intermediates"):
         raise ValueError(
-            f"{source} gives no feature map, so it cannot teach a detector: give a trained "
+            f"{teacher.name} gives no feature map, so it cannot teach a detector: give a trained "
             "detector, or a timm model such as vit_small_patch14_dinov2.lvd142m"
         )
     return Teacher(

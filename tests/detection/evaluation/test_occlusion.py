@@ -7,7 +7,11 @@ import torch
 from ensemble_plugins.detection import RandomObjectErasing
 from ensemble_plugins.detection.data.occluders import PLACEMENTS, cover
 from ensemble_plugins.detection.evaluation.found import Found
-from ensemble_plugins.detection.evaluation.recall import recall_by_level, roc_of
+from ensemble_plugins.detection.evaluation.recall import (
+    recall_by_level,
+    roc_of,
+    with_overlap_levels,
+)
 
 BOXES = np.array([[10.0, 20, 110, 170], [150, 50, 250, 150]])
 
@@ -64,3 +68,10 @@ def test_the_report_uses_the_metrics_threshold_and_occluders_cost_recall(cli, de
     assert report["occlusion/covered0"] == report["tpr@0.1fppi"]
     assert report["occlusion/covered40"] == trained["occlusion/covered40"]
     assert report["occlusion/covered100"] < report["occlusion/covered0"]
+
+
+def test_recall_is_told_apart_on_boxes_that_another_overlaps():
+    boxes = np.array([[0.0, 0, 10, 10], [6, 0, 46, 10], [50, 0, 60, 10]])  # 40%, 10% and none
+    record = with_overlap_levels({"instances": [{"bbox": b, "bbox_label": 0} for b in boxes]})
+    found = Found(np.ones(2), np.zeros(2), boxes[:2])
+    assert recall_by_level([record], [found], 0.5) == {"overlapped": 1, "clear": 0.5}

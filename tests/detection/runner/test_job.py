@@ -67,10 +67,11 @@ def test_mmdets_inferencer_reads_our_checkpoint(model, image):
     assert inferencer(str(image))["predictions"][0]["scores"]
 
 
-def test_mmdets_own_trainer_follows_the_grid_loss(cli, python, model):
+def test_mmdets_own_trainer_follows_the_grid_loss_and_a_teacher(cli, python, model):
     config = load_config("detection/demo", ["train_cfg.max_epochs=1"])
     config.train_dataloader.dataset.indices = config.test_dataloader.dataset.indices = 16
     set_data_root(config, model.parent / "data")
+    config.model.update(type="TaughtDetector", student={"type": "RetinaNet"}, teachers=[str(model)])
     config.dump("config.py")
     offsets = []
     for weight in (0, 1):
@@ -80,7 +81,8 @@ def test_mmdets_own_trainer_follows_the_grid_loss(cli, python, model):
             "--cfg-options",
             f"model.bbox_head.grid.weight={weight}",
         )
-        python("-m", "ensemble_plugins", "run", "mmdet::train.py", "config.py", *options)
+        done = python("-m", "ensemble_plugins", "run", "mmdet::train.py", "config.py", *options)
+        assert "loss_teachers" in done.stdout
         offsets.append(
             Checkpoint.read(f"run{weight}/epoch_1.pth").state_dict["bbox_head.grid.offsets"]
         )

@@ -1,0 +1,107 @@
+"""``TaughtDetector`` beside its stock student."""
+
+import copy
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from mmdet.registry import MODELS
+from mmdet.testing import demo_mm_inputs
+from mmdet.utils import register_all_modules
+
+from ensemble_plugins.detection import TaughtDetector
+from ensemble_plugins.detection.teaching.maps import NeckMaps, PatchMaps
+from ensemble_plugins.engine.config.editing import baseline_of
+from ensemble_plugins.engine.config.loading import load_config
+
+CAFFE = {"mean": [103.5, 116.3, 123.7], "std": [1, 2, 3], "bgr_to_rgb": False}
+
+
+@pytest.fixture
+def student():
+    register_all_modules()
+    model = baseline_of(load_config("detection/demo")).model
+    model.data_preprocessor.batch_augments = None
+    return model
+
+
+def batch_for(detector, height=64, width=96):
+    data = demo_mm_inputs(2, [[3, height, width]] * 2, num_items=[1, 2], num_classes=1)
+    for sample in data["data_samples"]:
+        sample.gt_instances.labels.zero_()
+        sample.set_metainfo({"img_shape": (height, width)})
+    return detector.data_preprocessor(data, True).values()
+
+
+@pytest.mark.parametrize("name", ["test_vit", "test_resnet"])
+def test_teaching_adds_one_loss_to_the_stock_detector(student, name):
+    teacher = timm.create_model(name)
+    torch.manual_seed(1)
+    stock = MODELS.build(student)
+    torch.manual_seed(1)
+    taught = TaughtDetector(student, [teacher])
+    own = {k: v for k, v in taught.state_dict().items() if not k.startswith("projections.")}
+    torch.testing.assert_close(own, dict(stock.state_dict()))
+    batch = [*batch_for(stock)]
+    losses = taught.loss(*batch)
+    first = losses.pop("loss_teachers")
+    torch.testing.assert_close(losses, stock.loss(*batch))
+
+    optimizer = torch.optim.Adam(taught.parameters(), 0.01)
+    for _ in range(5):
+        optimizer.zero_grad()
+        (last := taught.loss(*batch)["loss_teachers"]).backward()
+        optimizer.step()
+    assert last < 0.9 * first
+    assert taught.backbone.conv1.weight.grad.any()
+    assert all(each.grad.any() for each in taught.projections.parameters())
+
+
+def test_weights_load_with_and_without_teachers_and_a_copy_is_its_own(student):
+    stock, taught = MODELS.build(student), TaughtDetector(student, [timm.create_model("test_vit")])
+    taught.load_state_dict(stock.state_dict())
+    TaughtDetector(student, []).load_state_dict(taught.state_dict())
+    average = copy.deepcopy(taught)
+    assert average.student.backbone is average.backbone is not taught.backbone
+    assert average.teachers is taught.teachers
+    images = torch.randn(1, 3, 64, 64)
+    torch.testing.assert_close(average.eval()(images), stock.eval()(images))
+
+
+@pytest.mark.parametrize("changes", [{}, CAFFE, {"mean": None, "std": None, "bgr_to_rgb": False}])
+def test_a_teacher_sees_rgb_in_its_own_normalisation(student, changes):
+    student.data_preprocessor.update(changes)
+    taught, seen = TaughtDetector(student, [timm.create_model("test_resnet")]), []
+    taught.teachers.teachers[0].network.register_forward_pre_hook(lambda _, x: seen.extend(x))
+    data = demo_mm_inputs(1, [[3, 64, 64]], num_items=[0])
+    expected = (data["inputs"][0].flip(0) / 255 - 0.5) / 0.5
+    taught.loss(*taught.data_preprocessor(data, True).values())
+    torch.testing.assert_close(seen[0][0], expected, atol=1e-4, rtol=0)
+
+
+def test_an_unlabelled_image_trains_the_backbone_and_is_no_background(student):
+    taught = TaughtDetector(student, [timm.create_model("test_vit")])
+    images, samples = batch_for(taught)
+    without = taught.loss(images, samples)
+    samples[0].unlabelled = torch.randint(256, (3, 40, 50), dtype=torch.uint8)
+    losses = taught.loss(images, samples)
+    assert losses.pop("loss_teachers") != without.pop("loss_teachers")
+    torch.testing.assert_close(losses, without)
+
+
+def test_patch_maps_are_those_of_timms_dynamic_size():
+    fixed, dynamic = (timm.create_model("test_vit", dynamic_img_size=on) for on in (False, True))
+    dynamic.load_state_dict(fixed.state_dict())
+    images = torch.randn(1, 3, 32, 80)
+    expected = dynamic.forward_features(images)[:, 1:].unflatten(1, (2, 5)).permute(0, 3, 1, 2)
+    torch.testing.assert_close(PatchMaps(fixed, (160, 160))(images), [expected])
+
+
+def test_the_neck_loss_is_the_error_of_standardised_maps_without_the_padding():
+    ours, theirs = torch.randn(2, 2, 5, 4, 6)
+    shown = torch.ones(2, 1, 32, 48)
+    shown[..., 32:] = 0
+    scores = (F.batch_norm(each[..., :4], None, None, training=True) for each in (ours, theirs))
+    loss = NeckMaps(None).loss([ours], [torch.zeros(2, 5, 2, 3), theirs], shown)
+    assert loss == pytest.approx(NeckMaps.weight * F.mse_loss(*scores) / 2, rel=1e-3)
