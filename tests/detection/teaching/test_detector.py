@@ -27,7 +27,7 @@ def student():
 
 
 def batch_for(detector, height=64, width=96):
-    data = demo_mm_inputs(2, [[3, height, width]] * 2, num_items=[1, 2], num_classes=1)
+    data = demo_mm_inputs(2, [[3, height, width]] * 2, num_items=[1, 2])
     for sample in data["data_samples"]:
         sample.gt_instances.labels.zero_()
         sample.set_metainfo({"img_shape": (height, width)})
@@ -104,4 +104,4 @@ def test_the_neck_loss_is_the_error_of_standardised_maps_without_the_padding():
     shown[..., 32:] = 0
     scores = (F.batch_norm(each[..., :4], None, None, training=True) for each in (ours, theirs))
     loss = NeckMaps(None).loss([ours], [torch.zeros(2, 5, 2, 3), theirs], shown)
-    assert loss == pytest.approx(NeckMaps.weight * F.mse_loss(*scores) / 2, rel=1e-3)
+    torch.testing.assert_close(loss, NeckMaps.weight * F.mse_loss(*scores) / 2, atol=1e-3, rtol=0)
