@@ -9,14 +9,13 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
+from ensemble_plugins.io.shipped import mmdet_folder
+
 
 def _locate(script: str) -> Path:
     path = Path(script)
     if script.startswith("mmdet::"):
-        spec = find_spec("mmdet")
-        if spec is None or spec.origin is None:
-            raise ModuleNotFoundError(name="mmdet")
-        path = Path(spec.origin).parent / ".mim" / "tools" / script.removeprefix("mmdet::")
+        path = mmdet_folder("tools") / script.removeprefix("mmdet::")
     if not path.is_file():
         raise FileNotFoundError(f"no script at {path}: check the path")
     return path

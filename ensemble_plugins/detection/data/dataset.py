@@ -53,10 +53,14 @@ def load_for_training(results: dict[str, Any], levels: Levels) -> dict[str, Any]
 def with_our_loader(pipeline: list[Any], training: bool, levels: Levels) -> list[Any]:
     """Swap the loading step at run time, so that the config stays one that stock mmdet reads."""
     load = partial(load_for_training if training else load_image, levels=levels)
-    return [
-        load if isinstance(step, dict) and step["type"].endswith("LoadImageFromFile") else step
-        for step in pipeline
-    ]
+
+    def swapped(step: Any) -> Any:
+        kind = step["type"] if isinstance(step, dict) else ""
+        if kind.endswith("AddUnlabelled"):
+            return {"levels": levels, **step}
+        return load if kind.endswith("LoadImageFromFile") else step
+
+    return list(map(swapped, pipeline))
 
 
 @contextmanager

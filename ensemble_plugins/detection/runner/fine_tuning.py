@@ -85,10 +85,9 @@ def _pipelines(config: dict[str, Any], source: str) -> tuple[list[Any], list[Any
     return train, [*test[:-1], {**pack, "meta_keys": (*dict.fromkeys([*keys, "instances"]),)}]
 
 
-def _loader(split: str, pipeline: list[Any], batch_size: int) -> dict[str, Any]:
+def _loader(split: str, pipeline: list[Any]) -> dict[str, Any]:
     dataset = {"type": "CocoFolderDataset", "data_root": None, "split": split}
     return {
-        "batch_size": batch_size,
         "sampler": {"type": "DefaultSampler", "shuffle": split != "test"},
         "dataset": {**dataset, "test_mode": split == "test", "pipeline": copy.deepcopy(pipeline)},
     }
@@ -136,8 +135,8 @@ def _fine_tuning(given: dict[str, Any], source: str) -> Config:
         "default_scope": "mmdet",
         "data_root": None,
         "model": model,
-        "train_dataloader": _loader("trainval", train, batch),
-        "test_dataloader": _loader("test", test, 1),
+        "train_dataloader": _loader("trainval", train) | {"batch_size": batch},
+        "test_dataloader": _loader("test", test),
         "test_evaluator": {"type": "CocoFolderMetric"},
         "test_cfg": {"type": "TestLoop"},
         "custom_hooks": [

@@ -9,7 +9,7 @@ from mmcv.transforms import BaseTransform, Compose
 from mmdet.registry import TRANSFORMS
 
 from ensemble_plugins.detection.data.dataset import load_image, naming_shape
-from ensemble_plugins.io.images import expand_images
+from ensemble_plugins.io.images import Levels, expand_images
 
 
 @TRANSFORMS.register_module()
@@ -23,11 +23,18 @@ class AddUnlabelled(BaseTransform):
         scale: the size at which the detector is tested. Images are resized around it and cropped.
         leave_out: the paths of images in the folder that must not be used.
         digest: describes the images' content, so that a run is not resumed on other ones.
+        levels: black and white in images of more than 8 bits. Our data sets pass on their own.
     """
 
     def __init__(
-        self, folder: str, scale: Sequence[int], leave_out: Sequence[str] = (), digest: str = ""
+        self,
+        folder: str,
+        scale: Sequence[int],
+        leave_out: Sequence[str] = (),
+        digest: str = "",
+        levels: Levels = None,
     ) -> None:
+        self.levels = levels
         unwanted = {Path(folder, name) for name in leave_out}
         self.paths = [path for path in expand_images([Path(folder)]) if path not in unwanted]
         if not self.paths:
@@ -45,7 +52,7 @@ class AddUnlabelled(BaseTransform):
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         path = self.paths[np.random.randint(len(self.paths))]
-        record = load_image({"img_path": str(path)})
+        record = load_image({"img_path": str(path)}, self.levels)
         with naming_shape(path, *record["ori_shape"][::-1]):
             results["data_samples"].unlabelled = self.steps(record)["inputs"]
         return results

@@ -7,7 +7,9 @@ others are matched by name to the whole model, or to its backbone.
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
+import torch
 from mmengine import Config
 from mmengine.runner.checkpoint import CheckpointLoader
 from torch import Tensor, nn
@@ -28,7 +30,25 @@ def start_file(source: str) -> Path:
     return next((path / name for name in _EXPORTED if (path / name).exists()), path)
 
 
+def _downloaded(address: str) -> Path:
+    """Return the file in torch's cache. mmengine's own download would run code from it."""
+    path = Path(torch.hub.get_dir(), "checkpoints", Path(urlsplit(address).path).name)
+    if not path.exists():
+        say(f"load_from: downloading {address}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            torch.hub.download_url_to_file(address, str(path), progress=False)
+        except OSError as error:
+            raise ValueError(
+                f"cannot download {address} ({error}): save it as {path}, or set load_from to a "
+                "file of your own"
+            ) from error
+    return path
+
+
 def _read(source: str) -> Checkpoint:
+    if source.startswith(("http://", "https://")):
+        return Checkpoint.read(_downloaded(source))
     path = start_file(source)
     if "://" in source:
         return Checkpoint(path, CheckpointLoader.load_checkpoint(source, map_location="cpu"))

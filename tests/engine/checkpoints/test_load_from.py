@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.checkpoints.load_from import read_start
 
 STILL = {"optim_wrapper.optimizer.lr": 0.0}
 
@@ -88,3 +89,20 @@ def test_weights_that_do_not_fit_stop_the_run_before_it_replaces_anything(tiny, 
     with pytest.raises(ValueError, match=r"start\.pth does not fit"):
         tiny(job=job, data=data, options={"load_from": "start.pth"}, overwrite=True)
     assert earlier.read_text() == "kept"
+
+
+def test_a_downloaded_start_runs_no_code(tmp_path, monkeypatch):
+    class Marker:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "marker",)
+
+    served = {"good.pth": {"weight": torch.ones(1)}, "bad.pth": {"weight": Marker()}}
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    monkeypatch.setattr(
+        "torch.hub.download_url_to_file",
+        lambda address, path, progress: torch.save(served[Path(address).name], path),
+    )
+    assert read_start("https://example.invalid/good.pth") == served["good.pth"]
+    with pytest.raises(ValueError, match="could run code"):
+        read_start("https://example.invalid/bad.pth")
+    assert not (tmp_path / "marker").exists()
