@@ -14,15 +14,15 @@ from ensemble_plugins.io.faces.aflw import read_aflw
 class AFLWDataset(SplitDataset):
     """AFLW as distributed, with each face's ellipse and yaw. It has no test set of its own.
 
-    Every tenth image validates, and also serves as ``"test"``.
+    Every tenth image tests, and every tenth of the others validates.
     """
 
     METAINFO: ClassVar = {"classes": ("face",), "palette": [(0, 255, 0)]}
 
     def load_data_list(self) -> list[dict[str, Any]]:
-        split = {"trainval": "train", "test": "val"}.get(self.split, self.split)
-        records = []
-        for number, image in enumerate(cut_split(read_aflw(Path(self.data_root)), split)):
+        side = {"all": "all", "test": "val"}.get(self.split, "train")
+        images, records = cut_split(read_aflw(Path(self.data_root)), side), []
+        for number, image in enumerate(cut_split(images, self.split)):
             records.append(face_record(number, image.path, image.ellipses))
             for face, yaw in zip(records[-1]["instances"], image.yaws.tolist(), strict=True):
                 face["yaw"] = yaw

@@ -107,6 +107,8 @@ class SplitDataset(BaseDetDataset):
             r for r in self.data_list if r["img_path"] not in self.leave_out
         ]
         check_placed(records)
+        for record in records:
+            _cut_at_edges(record)
         if self.pipeline.transforms:  # not only looked at
             require_boxes(records, self.sources or [self.data_root], self.split)
             thinnest = max(records, key=_thinness)
@@ -123,6 +125,15 @@ class SplitDataset(BaseDetDataset):
 
     def image_paths(self) -> list[Path]:
         return [Path(record["img_path"]) for record in records_of(self)]
+
+
+def _cut_at_edges(record: dict[str, Any]) -> None:
+    """A detector's boxes end at the photo's edge, so no other box could be found."""
+    boxes = boxes_of(record).clip(0, [record["width"], record["height"]] * 2)
+    for instance, box in zip(record["instances"], boxes, strict=True):
+        instance["bbox"] = box.tolist()
+        if (box[2:] <= box[:2]).any():
+            instance["ignore_flag"] = 1
 
 
 def _thinness(record: dict[str, Any]) -> float:

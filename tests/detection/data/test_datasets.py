@@ -228,3 +228,15 @@ def test_an_ignored_object_is_never_shown_in_training(tmp_path, alone):
     hidden[4:44, 8:38] &= alone
     assert (trained == scored)[~hidden].all()
     assert len(np.unique(trained[hidden])) == 1 < len(np.unique(scored[hidden]))
+
+
+def test_a_box_ends_at_the_edge_and_one_beyond_it_does_not_count(tmp_path):
+    write_coco(tmp_path / "train.json", tmp_path / "train", count=2)
+    content = write_coco(tmp_path / "test.json", tmp_path / "test", count=1)
+    boxes = [[40, 4, 30, 40]] * 60 + [[70, 4, 30, 40]]
+    content["annotations"] = [{"image_id": 0, "category_id": 1, "bbox": box} for box in boxes]
+    (tmp_path / "test.json").write_text(json.dumps(content))
+    with pytest.warns(UserWarning, match="1 of 61 boxes"):
+        (record,) = records(CocoFolderDataset(str(tmp_path), "test"))
+    counted = [each["bbox"] for each in record["instances"] if not each["ignore_flag"]]
+    assert counted == [[40, 4, 64, 44]] * 60
