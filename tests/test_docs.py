@@ -37,7 +37,7 @@ def test_the_merging_snippet_trains_its_student_with_timm_alone(python, snippets
 
 
 def test_the_mmdet_snippet_builds_a_grid_head(snippets, tmp_path):
-    (tmp_path / "config.py").write_text(snippets("mmdet.md")[0])
+    (tmp_path / "config.py").write_text(snippets("mmdet.md")[1])
     config = load_config(str(tmp_path / "config.py"))
     from mmdet.registry import MODELS
     from mmdet.utils import register_all_modules

@@ -60,8 +60,11 @@ def new_run(
     ``reading`` holds ``classes``, ``columns`` and ``images``.
     """
     device = choose_device(device)
+    root = None if data is None else Path(data)
     with left_as_it_was():
-        config = load_config(str(source), cfg_options)
+        config = load_config(
+            str(source), cfg_options, lambda own, keys: job_named(own.job).adapt(own, root, keys)
+        )
         job = job_named(config.job)
         device = join_ranks(device, (config.get("env_cfg") or {}).get("dist_cfg"))
         name = find_config(str(source)).stem + suffix
@@ -70,7 +73,7 @@ def new_run(
         if not overwrite:
             follow_earlier_runs(config, folder)
         with naming_full_disk(folder), keeping_copies(folder):
-            attach_data(job, config, None if data is None else Path(data), folder)
+            attach_data(job, config, root, folder)
             yield Run(job, config, folder, device, folder.name, overwrite=overwrite)
 
 

@@ -1,7 +1,7 @@
 """All that the engine knows of a job. Each adapter's ``runner/job.py`` implements it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +35,16 @@ class Job(ABC):
     @abstractmethod
     def write_demo_data(self, folder: Path) -> None:
         """Write a small data set of images that ship inside a dependency."""
+
+    def adapt(self, config: Config, data: Path | None, options: Collection[str]) -> Config:
+        """Return a host's own config as one that trains on ``data``, before any options apply.
+
+        For a checkpoint, ``config`` has only ``load_from``. ``options`` are the options' keys.
+        """
+        return config
+
+    def set_baseline(self, config: Config) -> None:  # noqa: B027
+        """Complete the ``baseline`` of a config that is about to be compared."""
 
     @abstractmethod
     def configure(self, config: Config, trained: Checkpoint | None) -> None:

@@ -1,7 +1,6 @@
 """Detection, as the engine sees it."""
 
 import json
-from collections.abc import Callable, Sequence
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,11 +22,9 @@ from ensemble_plugins.detection.host import mmcv_ops
 from ensemble_plugins.detection.runner.config import (
     fill_normalisation,
     fill_sizes,
-    stored_normalisation,
-    use_all_data,
-)
     set_backbone,
     skip_backbone_download,
+    stored_normalisation,
     use_all_data,
 )
 from ensemble_plugins.detection.runner.fine_tuning import fine_tuned, set_baseline
@@ -50,6 +47,8 @@ class DetectionJob(Job):
     new_layers = ("neck.", "bbox_head.", "rpn_head.", "roi_head.", PROJECTIONS)
 
     write_demo_data = staticmethod(write_demo_data)
+    set_baseline = staticmethod(set_baseline)
+    set_model = staticmethod(set_backbone)
     load_model = staticmethod(stock.trained_detector)
     combine = staticmethod(combine)
 
@@ -60,9 +59,6 @@ class DetectionJob(Job):
 
     def adapt(self, config: Config, data: Path | None, options: Collection[str]) -> Config:
         return config if data is None else fine_tuned(config, data, options)
-
-    set_baseline = staticmethod(set_baseline)
-    set_model = staticmethod(set_backbone)
 
     def configure(self, config: Config, trained: Checkpoint | None) -> None:
         # The checkpoint carries the config, and mmdet's tools import what it names.

@@ -26,6 +26,8 @@ def set_teachers(config: Config, trained: Checkpoint | None) -> None:
     given = config.get("teachers", config.model.get("teachers"))
     teachers = [given] if isinstance(given, str) else list(given or ())
     config.model = taught(config.model, teachers) if teachers else student_of(config.model)
+    if teachers:  # where the engine looks, to score no image that one of them trained on
+        config.teachers = teachers
 
 
 def _paths(dataset: dict[str, Any]) -> set[Path]:

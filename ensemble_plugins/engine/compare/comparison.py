@@ -229,6 +229,8 @@ def compare(run: Run, *, seeds: int, split: str, tune: int | None = None) -> dic
 
     With ``tune``, each arm first gets that many trials on the validation split.
     """
+    run = replace(run, config=overridden(run.config, {}))
+    run.job.set_baseline(run.config)
     with files.locked(run.work_dir):
         comparison = compare_runs(Runs(run), seeds=seeds, split=split, tune=tune)
         if is_main_process():
