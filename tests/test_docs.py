@@ -46,6 +46,15 @@ def test_the_mmdet_snippet_builds_a_grid_head(snippets, tmp_path):
     assert MODELS.build(config.model).bbox_head.grid.weight_of_blocks == 0.25
 
 
+def test_the_mmdet_snippet_teaches_an_inherited_detector(snippets, tmp_path):
+    config = load_config(str(config_with(tmp_path, "detection/demo", snippets("mmdet.md")[:1])))
+    from mmdet.registry import MODELS
+    from mmdet.utils import register_all_modules
+
+    register_all_modules()
+    assert type(MODELS.build({**config.model, "teachers": []}).student).__name__ == "RetinaNet"
+
+
 def config_with(folder, base, snippets):
     path = folder / "config.py"
     path.write_text("\n".join([f"_base_ = {str(find_config(base))!r}", *snippets]))
@@ -88,5 +97,7 @@ def test_every_command_line_parses_and_its_config_takes_its_options():
     lines = [build_parser().parse_args(line) for page in pages for line in command_lines(page)]
     assert len(lines) > 20
     for args in lines:
-        if getattr(args, "config", None) not in (None, "CONFIG"):
-            assert load_config(args.config, args.cfg_options).job == Path(args.config).parent.name
+        name = getattr(args, "config", None)
+        if name not in (None, "CONFIG") and not name.endswith(".pth"):
+            job = "detection" if name.startswith("mmdet::") else Path(name).parent.name
+            assert load_config(name, args.cfg_options).job == job

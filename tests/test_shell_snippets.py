@@ -41,6 +41,7 @@ SHORT = {
     "detection/acf_demo": WINDOWS,
     "detection/acf_grid_fddb": f"{WINDOWS} test_cfg.shares=[]",
     "detection/grid_retinanet_coco": f"{BOXES} train_dataloader.dataset.pipeline.2.scale=(64,64)",
+    "detection/taught_retinanet": BOXES,
 }
 XML = """<annotation><object><name>cell</name>
 <bndbox><xmin>4</xmin><ymin>4</ymin><xmax>24</xmax><ymax>24</ymax></bndbox></object></annotation>"""
@@ -188,10 +189,43 @@ def faces(shell):
     assert list(Path("drawn").iterdir())
 
 
+def write_boxes(shell, folder):
+    for image in [*shell.fixture("write_classes")(Path(folder), classes=1).glob("*/*")]:
+        image.with_suffix(".xml").write_text(XML)
+
+
+@scene("mmdet::rtmdet")
+def fine_tuning(shell):
+    """A narrow RTMDet starts at random and then teaches itself, so that nothing is downloaded."""
+    write_boxes(shell, "my_boxes")
+    training, comparing = (words[1:] for words in shell.lines)
+    sizes = ["train_dataloader.dataset.pipeline." + k for k in ("2.scale", "3.crop_size", "6.size")]
+    sizes += ["test_dataloader.dataset.pipeline." + key for key in ("1.scale", "2.size")]
+    short = (
+        "load_from=None model.backbone.init_cfg=None model.backbone.widen_factor=0.125 "
+        "model.neck.in_channels=[32,64,128] model.neck.out_channels=16 "
+        "model.bbox_head.in_channels=16 model.bbox_head.feat_channels=16"
+    )
+    brief = "--cfg-options", ONE_EPOCH, "ema=None"
+    shell.cli(*training, *brief, *short.split(), *(f"{key}=(64,64)" for key in sizes))
+    shell.cli(*comparing, "--seeds", 1, "--teacher", "run/final.pth", *brief)
+    for arm, is_taught in ("ensemble", True), ("baseline", False):
+        log = next(Path("work_dirs").rglob(f"{arm}/seed0/*/*.log")).read_text("utf-8")
+        assert ("loss_teachers" in log) == is_taught
+
+
+@scene("more_photos")
+def taught_detector(shell):
+    write_boxes(shell, "my_boxes")
+    shell.photos("more_photos")
+    Path("big").mkdir()
+    shutil.copy(shell.fixture("demo_run")("detection") / "final.pth", "big")
+    assert "coco/bbox_mAP" in json.loads(shell.run())
+
+
 @scene("my_folder")
 def own_boxes(shell):
-    for image in [*shell.fixture("write_classes")(Path("my_folder"), classes=1).glob("*/*")]:
-        image.with_suffix(".xml").write_text(XML)
+    write_boxes(shell, "my_folder")
     shell.run()
     assert list(Path().rglob("report.html"))
 

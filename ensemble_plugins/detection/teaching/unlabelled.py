@@ -43,7 +43,7 @@ class AddUnlabelled(BaseTransform):
         crop = {"crop_size": (round(0.8 * min(scale)),) * 2, "allow_negative_crop": True}
         self.steps = Compose(
             [
-                {"type": "mmdet.RandomResize", "resize_type": "mmdet.Resize", **resize},
+                {"type": "RandomResize", "resize_type": "mmdet.Resize", **resize},
                 {"type": "mmdet.RandomCrop", **crop},
                 {"type": "mmdet.RandomFlip", "prob": 0.5},
                 {"type": "mmdet.PackDetInputs", "meta_keys": ()},
