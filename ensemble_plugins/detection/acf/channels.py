@@ -58,11 +58,13 @@ def gradient_histograms(light: Tensor) -> Tensor:
     upper_votes = position.sub_(lower).mul_(magnitude)
     count, rows, columns = len(light), magnitude.shape[1] // CELL, magnitude.shape[2] // CELL
     row, column = (torch.arange(CELL * n, device=light.device) // CELL for n in (rows, columns))
-    index = lower.long().mul_(rows * columns).add_(row[:, None] * columns).add_(column)
-    sums = light.new_zeros(2, count, ORIENTATIONS * rows * columns)
-    sums[0].scatter_add_(1, index.flatten(1), magnitude.flatten(1))
-    sums[1].scatter_add_(1, index.flatten(1), upper_votes.flatten(1))
-    total, upper = sums.view(2, count, ORIENTATIONS, rows, columns)
+    # Every orientation of a cell lies together, and both sums go through one pass of the indices.
+    cell = (row[:, None] * (columns * ORIENTATIONS)).int() + (column * ORIENTATIONS).int()
+    index = lower.int().add_(cell).long().flatten(1)
+    sums = light.new_zeros(count, rows * columns * ORIENTATIONS, dtype=torch.complex64)
+    sums.scatter_add_(1, index, torch.complex(magnitude, upper_votes).flatten(1))
+    sums = torch.view_as_real(sums).view(count, rows, columns, ORIENTATIONS, 2)
+    total, upper = sums.permute(4, 0, 3, 1, 2).contiguous()
     return (total - upper + upper.roll(1, 1)) / (2 * CELL**2)
 
 

@@ -11,14 +11,22 @@ from torch import Tensor, nn
 from ensemble_plugins.core.checks import check_counts
 from ensemble_plugins.detection.acf.channels import CHANNELS, WINDOW
 
+_EPSILON, _NARROW = 1e-2, 64
+
 
 def normalise_contrast(features: Tensor) -> Tensor:
     """Give the channels at each position zero mean and unit variance.
 
     With no neighbours involved, a window scores the same alone as inside an image.
     """
-    by_position = features.permute(0, 2, 3, 1)
-    return F.layer_norm(by_position, by_position.shape[3:], eps=1e-2).permute(0, 3, 1, 2)
+    by_position, width = features.permute(0, 2, 3, 1), features.shape[1]
+    if features.requires_grad or width > _NARROW:
+        return F.layer_norm(by_position, (width,), eps=_EPSILON).permute(0, 3, 1, 2)
+    # On rows this short, layer_norm spends most of its time starting each one.
+    centred = by_position @ (torch.eye(width, device=features.device) - 1 / width).to(features)
+    length = torch.linalg.vector_norm(centred, dim=3, keepdim=True).float()
+    scale = (length * length / width + _EPSILON).rsqrt().to(centred.dtype)
+    return centred.mul_(scale).permute(0, 3, 1, 2)
 
 
 def _dropout(features: Tensor, rate: float) -> Tensor:

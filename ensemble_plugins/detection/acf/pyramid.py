@@ -36,7 +36,7 @@ class Pyramid:
             straddle two, ``(rows - 19, columns - 19)``.
     """
 
-    def __init__(self, image: ChannelSampler, min_face: float, scales_per_octave: int) -> None:
+    def __init__(self, image: ChannelSampler, min_face: float, scales_per_octave: float) -> None:
         largest = 1.2 * min(image.height, image.width / ASPECT)
         count = 1 + max(0, int(scales_per_octave * math.log2(largest / min_face)))
         cells = [min_face / FACE * 2 ** (level / scales_per_octave) for level in range(count)]
