@@ -50,6 +50,14 @@ def _own_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def _no_forecast(request, monkeypatch):
+    """Timing a model before each of the many tiny runs would double their cost."""
+    if "timing" not in request.path.parts:
+        for module in ("timing.budget", "compare.runs"):
+            monkeypatch.setattr(f"ensemble_plugins.engine.{module}.can_forecast", lambda run: False)
+
+
+@pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
 

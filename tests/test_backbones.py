@@ -145,7 +145,9 @@ def test_a_probed_trunk_is_rebuilt_from_its_state_dict(tmp_path):
     torch.save(model.state_dict(), tmp_path / "model.pth")
     loaded = ensemble_plugins.load(tmp_path / "model.pth", model=name, model_kwargs=kwargs)
     photo = Image.effect_mandelbrot((224, 224), (-2, -1, 1, 1), 50).convert("RGB")
-    images = timm.data.create_transform(**timm.data.resolve_model_data_config(trunk.backbone))(photo)
+    images = timm.data.create_transform(**timm.data.resolve_model_data_config(trunk.backbone))(
+        photo
+    )
     vector = torch.tensor(loaded.predict([photo])[0]["vector"])
     torch.testing.assert_close(vector, model.embedder(trunk(images[None]))[0])
 

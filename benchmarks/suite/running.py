@@ -36,6 +36,8 @@ def recipe_digest(config: Config) -> str:
 class KeptRuns(Runs):
     """Takes a run's scores from the repository where they are of the same recipe."""
 
+    forecasts_time = False
+
     def __init__(self, study: Study, data_set: str, run: Run) -> None:
         super().__init__(run)
         self.study, self.data_set = study, data_set

@@ -3,6 +3,7 @@
 _base_ = ["./ablations/averaged_resnet18.py", "../_base_/teachers.py"]
 
 merge = None
+calibrate = True
 optim_wrapper = dict(
     optimizer=dict(lr="auto"), paramwise_cfg=dict(custom_keys=dict(teacher_loss=dict(lr_mult=3)))
 )

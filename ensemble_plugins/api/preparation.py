@@ -22,6 +22,7 @@ from ensemble_plugins.engine.runner.process import left_as_it_was
 from ensemble_plugins.engine.stages.choose import settled
 from ensemble_plugins.engine.workdir.earlier_runs import follow_earlier_runs
 from ensemble_plugins.io.atomic import naming_full_disk, staged
+from ensemble_plugins.io.progress import whole_command
 from ensemble_plugins.io.resized import keeping_copies
 from ensemble_plugins.io.shipped import find_config
 
@@ -61,7 +62,7 @@ def new_run(
     """
     device = choose_device(device)
     root = None if data is None else Path(data)
-    with left_as_it_was():
+    with whole_command(), left_as_it_was():
         config = load_config(
             str(source), cfg_options, lambda own, keys: job_named(own.job).adapt(own, root, keys)
         )

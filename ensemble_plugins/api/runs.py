@@ -28,6 +28,7 @@ def train(
     model: str | None = None,
     teachers: Sequence[str | Path] | None = None,
     unlabelled: str | Path | None = None,
+    time: str | float | None = None,
     all_data: bool = False,
     seed: int | None = None,
     amp: bool = False,
@@ -39,20 +40,24 @@ def train(
 
     ``cfg_options`` is a list of ``"key=value"``, or a dictionary of dotted keys.
     """
-    from ensemble_plugins.api.model_flags import with_models
+    from ensemble_plugins.api.flags import with_models, with_time
     from ensemble_plugins.api.preparation import new_run
     from ensemble_plugins.engine.config.editing import overridden
+    from ensemble_plugins.engine.reports.run import write_run_report
+    from ensemble_plugins.engine.timing import budget
     from ensemble_plugins.engine.train import train
 
     if resume and overwrite:
         raise ValueError("resume keeps the earlier run and overwrite replaces it: choose one")
     reading = classes, columns, images
     with new_run(config, "", data, work_dir, cfg_options, reading, device, overwrite) as run:
-        run = with_models(run, model, teachers, unlabelled)
+        run = with_time(with_models(run, model, teachers, unlabelled), time)
         seed = run.config.get("randomness", {}).get("seed", 0) if seed is None else seed
         flags = {name: True for name, given in (("all_data", all_data), ("amp", amp)) if given}
         settings = overridden(run.config, {"randomness": {"seed": seed}, **flags})
-        return Results(train(replace(run, config=settings, resume=resume)), run.work_dir)
+        metrics = train(budget.plan_training(replace(run, config=settings, resume=resume)))
+        write_run_report(run, metrics)
+        return Results(metrics, run.work_dir)
 
 
 def test(
@@ -71,13 +76,15 @@ def test(
     """Test a checkpoint, write ``metrics.json`` in ``work_dir``, and return the metrics."""
     from ensemble_plugins.api.preparation import following_training, new_run
     from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+    from ensemble_plugins.engine.reports.run import write_run_report
     from ensemble_plugins.engine.stages.evaluate import evaluate_checkpoint
 
     reading = classes, columns, images
     with new_run(config, "_test", data, work_dir, cfg_options, reading, device, overwrite) as run:
         trained = Checkpoint.read(checkpoint)
         run = replace(run, config=following_training(run.config, trained), title=trained.path.name)
-        return Results(evaluate_checkpoint(run, trained), run.work_dir)
+        write_run_report(run, metrics := evaluate_checkpoint(run, trained))
+        return Results(metrics, run.work_dir)
 
 
 def compare(
@@ -92,6 +99,7 @@ def compare(
     model: str | None = None,
     teachers: Sequence[str | Path] | None = None,
     unlabelled: str | Path | None = None,
+    time: str | float | None = None,
     seeds: int = 3,
     split: str = "test",
     tune: int | None = None,
@@ -99,7 +107,7 @@ def compare(
     device: str | None = None,
 ) -> Results:
     """Train a config beside its baseline, write the report, and return ``comparison.json``."""
-    from ensemble_plugins.api.model_flags import with_models
+    from ensemble_plugins.api.flags import with_models, with_time
     from ensemble_plugins.api.preparation import new_run
     from ensemble_plugins.core.checks import check_choice
     from ensemble_plugins.engine.compare.comparison import compare
@@ -108,5 +116,5 @@ def compare(
     suffix = f"_compare_{split}"
     reading = classes, columns, images
     with new_run(config, suffix, data, work_dir, cfg_options, reading, device, overwrite) as run:
-        run = with_models(run, model, teachers, unlabelled)
+        run = with_time(with_models(run, model, teachers, unlabelled), time)
         return Results(compare(run, seeds=seeds, split=split, tune=tune), run.work_dir)

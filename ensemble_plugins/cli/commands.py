@@ -83,7 +83,7 @@ def test(args: Namespace) -> None:
 
 def compare(args: Namespace) -> None:
     comparison = _call("runs.compare", args)
-    from ensemble_plugins.engine.compare.report import ceiling_lines, table_rows, tuning_lines
+    from ensemble_plugins.engine.reports.comparison import ceiling_lines, table_rows, tuning_lines
 
     work_dir = comparison.work_dir
     if _is_first_rank():

@@ -36,6 +36,7 @@ _NEEDS = {
     "jinja2": (("jinja2",), _extra("cli")),
     "matplotlib": (("matplotlib",), _extra("cli")),
     "optuna": (("optuna",), _extra("cli")),
+    "pytimeparse2": (("pytimeparse2",), _extra("cli")),
     "sklearn": (("scikit-learn",), _extra("cli")),
     "skimage": (("scikit-image",), _extra("cli")),
     "onnx": (("onnx",), _extra("onnx")),

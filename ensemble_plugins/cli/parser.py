@@ -89,6 +89,7 @@ def _add_models(parser: argparse.ArgumentParser) -> None:
         help="a timm name, checkpoint or export that replaces the config's teachers; repeatable",
     )
     add("--unlabelled", type=Path, metavar="DIR", help="more images for the teachers to label")
+    add("--time", metavar="30m", help="shrink the schedules so that the command takes this long")
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -19,6 +19,15 @@ def count_flops(network: nn.Module, inputs: Tensor) -> int:
     return counter.get_total_flops()
 
 
+def by_luck(rate: float, trials: int) -> float:
+    """Return the highest score that guesses which succeed at ``rate`` commonly reach.
+
+    >>> by_luck(0.5, 100)
+    0.6
+    """
+    return rate + 2 * (rate * (1 - rate) / trials) ** 0.5
+
+
 def mean_correlation(variables: Tensor) -> float:
     """Return the mean absolute correlation between different rows. A constant row counts as 0.
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from matplotlib.figure import Figure
 from mmengine import Config
@@ -20,6 +20,15 @@ if TYPE_CHECKING:  # it imports timm, which detection does without
 
 Loader = dict[str, Any]
 """The settings of a data loader, as under a config's ``train_dataloader``."""
+
+
+class Findings(NamedTuple):
+    """What the report of one model shows beside its figures."""
+
+    classes: Sequence[Sequence[str]] = ()
+    """A header, then a row for each class."""
+    mistakes: Sequence[tuple[str, str]] = ()
+    """Each an image's path and a caption."""
 
 
 class Job(ABC):
@@ -67,6 +76,10 @@ class Job(ABC):
     def batch_norm_loader(self, config: Config) -> tuple[Loader, str]:
         """Return the loader on which batch norm is measured, and the model's ``mode`` for it."""
         return config.train_dataloader, "loss"
+
+    def starts_quickly(self, config: Config) -> bool:
+        """Whether a few training steps can be timed without most of the run's work."""
+        return True
 
     # Models
 
@@ -118,7 +131,7 @@ class Job(ABC):
         raise ValueError("--model does not apply to this config: set its model with --cfg-options")
 
     def calibrate(self, checkpoint: Checkpoint, given: float | list[Any]) -> Checkpoint:
-        """Fold in a temperature: the given one, or the best for these ``test_step`` results."""
+        """Set a temperature or a threshold: the given one, or the best for these results."""
         raise NotImplementedError
 
     def without_branches(self, config: Config) -> Config:
@@ -157,4 +170,7 @@ class Job(ABC):
 
     @abstractmethod
     def pictures(self, details: dict[str, Any]) -> dict[str, Figure]:
-        """Draw titled figures from the ``details`` that the job's metric left for each arm."""
+        """Draw titled figures from the metric's ``details`` of each arm. Ours is the first."""
+
+    def findings(self, details: dict[str, Any]) -> Findings:
+        return Findings()

@@ -11,7 +11,7 @@ from mmengine.dist import is_main_process
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.checkpoints.load_from import start_file
 from ensemble_plugins.engine.config.editing import overridden
-from ensemble_plugins.engine.config.epochs import with_epochs
+from ensemble_plugins.engine.config.epochs import with_schedule
 from ensemble_plugins.engine.config.errors import config_errors
 from ensemble_plugins.engine.data.checks import Digests, check_data
 from ensemble_plugins.engine.data.framing import frame
@@ -40,9 +40,7 @@ def _check_keys(run: Run) -> None:
         raise ValueError(f"a {run.config.job} config cannot have `{key}`: remove it")
     is_number = isinstance(temperature, int | float) and 0 < temperature < math.inf
     if not (is_number or temperature is None or temperature is False):
-        raise ValueError(
-            f"calibrate must be True, False or a temperature above 0, got {temperature!r}"
-        )
+        raise ValueError(f"calibrate must be True, False or a number above 0, got {temperature!r}")
 
 
 def prepare(run: Run) -> Run:
@@ -60,7 +58,7 @@ def prepare(run: Run) -> Run:
             config.train_dataloader = splits.train
             run.job.configure(config, None)
     with config_errors():
-        config = with_epochs(config)
+        config = with_schedule(config)
     if validate := validation_settings(config):
         config.validate = validate | {"metric": validate["metric"] or run.metric}
     if config.get("calibrate") is True and not splits.validation:

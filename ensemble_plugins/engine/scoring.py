@@ -70,8 +70,13 @@ class Scorer:
         return dict(self.evaluator.evaluate(len(self.loader.dataset)))
 
     def gather(self, outputs: Outputs) -> list[Any]:
-        """Return the result for each image, from all ranks."""
-        parts = all_gather_object([result for _, results in outputs for result in results])
+        """Return the result for each image, with what its data set says of it, from all ranks."""
+        own = [
+            {key: values[row] for key, values in batch["data_samples"].items()} | result
+            for batch, results in outputs
+            for row, result in enumerate(results)
+        ]
+        parts = all_gather_object(own)
         results = [result for row in zip(*parts, strict=False) for result in row]
         return results[: len(self.loader.dataset)]
 

@@ -49,7 +49,7 @@ def _pretrained(name: str, most: int) -> Teacher:
         else:
             side = config.input_size[-1]
     origin, licence = config.hf_hub_id or config.url, config.license or "not stated"
-    say(f"teacher {name}: downloaded once from {origin}, licence {licence}")
+    say(f"teacher {name}: downloaded once from {origin}, licence {licence}", once=True)
     try:
         network = timm.create_model(name, pretrained=True, num_classes=0, **options)
     except (OSError, RuntimeError) as error:

@@ -1,6 +1,8 @@
 """Filling in a classifier's config from its data, its network or its checkpoint."""
 
+import numpy as np
 from mmengine import Config
+from mmengine.registry import DATASETS
 
 from ensemble_plugins.classification.host.registry import PREFIX
 from ensemble_plugins.classification.runner.checkpoints import load_trained
@@ -29,6 +31,14 @@ def _configure_training(config: Config) -> list[str]:
     return fit_batch_size(loader)
 
 
+def _balance_classes(config: Config) -> None:
+    """Weigh each class by the inverse of its share of the training images, if asked to."""
+    if config.model.get("class_weight") == "balanced":
+        dataset = DATASETS.build(config.train_dataloader.dataset)
+        counts = np.bincount(dataset.labels, minlength=len(dataset.metainfo["classes"]))
+        config.model.class_weight = (counts.mean() / counts.clip(min=1)).round(4).tolist()
+
+
 def _follow_network(config: Config) -> None:
     """Fill in what depends on ``model.name``: the size it is built for, and its last layer."""
     name, kwargs = config.model.name.removeprefix(PREFIX), config.model.get("model_kwargs") or {}
@@ -54,6 +64,7 @@ def _follow_checkpoint(config: Config, trained: Checkpoint) -> None:
     """Build the network with the members, size and normalisation that it was trained with."""
     stored = load_trained(trained).data_config
     model = without_sources(config.model.to_dict())
+    model.pop("class_weight", None)
     model["ensemble"] = trained.config["model"].get("ensemble")  # whatever the config's is today
     overlay = model["model_kwargs"].setdefault("pretrained_cfg_overlay", {})
     overlay.update(mean=stored["mean"], std=stored["std"])
@@ -75,6 +86,7 @@ def configure(config: Config, trained: Checkpoint | None) -> None:
         follow_pretrained_config(config)
     if trained is None:
         classes = _configure_training(config)
+        _balance_classes(config)
         if "name" in config.model:
             _follow_network(config)
     elif classes := trained.classes:

@@ -29,7 +29,7 @@ from ensemble_plugins.classification.runner.foreign_checkpoints import (
     from_own_model,
     import_checkpoint,
 )
-from ensemble_plugins.classification.runner.pictures import pictures
+from ensemble_plugins.classification.runner.pictures import findings, pictures
 from ensemble_plugins.classification.runner.probe_hook import LinearProbeHook
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.data.images import write_digits
@@ -54,7 +54,7 @@ class ClassificationJob(TimmJob):
     without_branches = staticmethod(rewriting.without_branches)
     split_branches = staticmethod(rewriting.split_branches)
     grow_branches = staticmethod(rewriting.grow_branches)
-    pictures = staticmethod(pictures)
+    pictures, findings = staticmethod(pictures), staticmethod(findings)
 
     def configure(self, config: Config, trained: Checkpoint | None) -> None:
         super().configure(config, trained)

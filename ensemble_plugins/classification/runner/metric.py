@@ -1,14 +1,16 @@
 """The metric with which mmengine's Runner scores a classifier."""
 
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from mmengine.evaluator import BaseMetric
 from mmengine.registry import METRICS
-from torch import Tensor
 
-from ensemble_plugins.core.measures import agreement, calibration_bins, classifier_measures
+from ensemble_plugins.core.measures import agreement, by_luck, calibration_bins, classifier_measures
+
+_MISTAKES_KEPT = 24
 
 
 @METRICS.register_module()
@@ -18,25 +20,43 @@ class EnsembleAccuracy(BaseMetric):
     default_prefix = ""
 
     def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
-        self.results += [[value.cpu() for value in sample["row"]] for sample in data_samples]
+        paths = data_batch["data_samples"].get("path") or [""] * len(data_samples)
+        for sample, path in zip(data_samples, paths, strict=True):
+            self.results.append([*(value.cpu() for value in sample["row"]), path])
 
-    def compute_metrics(self, results: list[list[Tensor]]) -> dict[str, float]:
-        logits, members, labels = map(torch.stack, zip(*results, strict=True))
+    def compute_metrics(self, results: list[list[Any]]) -> dict[str, float]:
+        *tensors, paths = zip(*results, strict=True)
+        logits, members, labels = map(torch.stack, tensors)
         members = members.transpose(0, 1)
         classes = self.dataset_meta["classes"]
         winners = members.log_softmax(2)[:, torch.arange(len(labels)), labels].argmax(0)
         wins = torch.bincount(
             winners * len(classes) + labels, minlength=len(members) * len(classes)
         )
+        scores, said = logits.softmax(1).max(1)
+        pairs, counts = torch.stack([labels, said], 1).unique(dim=0, return_counts=True)
+        right = said == labels
+        surest = [row for row in scores.argsort(descending=True).tolist() if not right[row]]
         self.details = {
+            "confusions": torch.cat([pairs, counts[:, None]], 1).tolist(),
+            "mistakes": [
+                {
+                    "path": paths[row],
+                    "label": classes[labels[row]],
+                    "predicted": classes[said[row]],
+                    "score": scores[row].item(),
+                }
+                for row in surest[:_MISTAKES_KEPT]
+            ],
             "classes": classes,
             "calibration": calibration_bins(logits, labels).tolist(),
             "agreement": agreement(members).tolist(),
             "wins": wins.view(len(members), -1).tolist(),
         }
-        right = logits.argmax(1) == labels
         self.per_class = {
             classes[label]: right[labels == label].double().mean().item()
             for label in labels.unique().tolist()
         }
-        return classifier_measures(logits, members, labels)
+        balanced = statistics.fmean(self.per_class.values())
+        self.is_at_chance = balanced < min(1, by_luck(1 / len(self.per_class), len(labels)))
+        return classifier_measures(logits, members, labels) | {"balanced_accuracy": balanced}

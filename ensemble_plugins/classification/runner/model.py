@@ -39,11 +39,23 @@ def follow_pretrained_config(config: Config) -> None:
                 dataset[ours] = overlay.get(theirs, getattr(stock, theirs, default))
 
 
+def _class_weights(given: Any, classes: int) -> Tensor:
+    if not isinstance(given, list | tuple) or len(given) != classes or not any(given):
+        raise ValueError(
+            f'model.class_weight must be "balanced", or list a weight for each of the {classes} '
+            f"classes in their sorted order, got {given!r}"
+        )
+    for weight in given:
+        check_weight("model.class_weight", weight)
+    return torch.tensor(given, dtype=torch.float32)
+
+
 @MODELS.register_module()
 class TimmClassifier(BaseModel):
     """A timm model. ``ensemble`` holds the keywords of ``wrap``, or is None for the stock model.
 
     ``mixup`` and ``cutmix`` are the alpha of each, as in timm, and 0 turns one off.
+    ``class_weight`` multiplies the loss of each class.
     """
 
     def __init__(
@@ -58,6 +70,7 @@ class TimmClassifier(BaseModel):
         mixup: float = 0.0,
         cutmix: float = 0.0,
         mix_probability: float = 1.0,
+        class_weight: Sequence[float] | None = None,
     ) -> None:
         check_weight("mixup", mixup)
         check_weight("cutmix", cutmix)
@@ -71,6 +84,9 @@ class TimmClassifier(BaseModel):
         self.network, self.image_size = network, image_size
         self.preprocessing = {key: list(network.pretrained_cfg[key]) for key in ("mean", "std")}
         self.criterion = nn.CrossEntropyLoss(label_smoothing=label_smoothing)
+        if class_weight is not None:  # kept out of checkpoints, whose weights are the network's
+            weights = _class_weights(class_weight, num_classes)
+            self.criterion.register_buffer("weight", weights, persistent=False)
         self.mix = None
         if mixup or cutmix:
             options = {"prob": mix_probability, "label_smoothing": 0, "num_classes": num_classes}

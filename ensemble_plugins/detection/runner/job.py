@@ -85,6 +85,9 @@ class DetectionJob(Job):
         if "grid" in head and "grid" in stored:
             head["grid"] = stored["grid"]
 
+    def starts_quickly(self, config: Config) -> bool:
+        return not str(config.model.type).endswith("ACFDetector")  # which cuts all windows first
+
     def given_parts(self, config: Config) -> set[str]:
         dataset = config.test_dataloader.dataset
         if str(dataset.get("type")).endswith("CocoFolderDataset"):

@@ -11,7 +11,6 @@ from mmengine.dist import is_main_process
 
 from ensemble_plugins.core.checks import MAX_MEMBERS, check_count
 from ensemble_plugins.engine.compare.arms import arms_of
-from ensemble_plugins.engine.compare.report import write_report
 from ensemble_plugins.engine.compare.runs import Runs
 from ensemble_plugins.engine.compare.search import MAX_TRIALS, search, search_ranges
 from ensemble_plugins.engine.compare.statistics import paired_gain, share_kept, verdict
@@ -22,9 +21,11 @@ from ensemble_plugins.engine.data.splits import refuse_to_choose_on_test, tested
 from ensemble_plugins.engine.learning_rate import find_learning_rate, is_auto
 from ensemble_plugins.engine.metrics import headline
 from ensemble_plugins.engine.pipeline import prepare
+from ensemble_plugins.engine.reports.comparison import write_report
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.stages import choose
-from ensemble_plugins.engine.timm_job import TimmJob
+from ensemble_plugins.engine.teaching.lessons import has_committee
+from ensemble_plugins.engine.timing.budget import with_share
 from ensemble_plugins.engine.trials import Trials
 from ensemble_plugins.engine.workdir import files
 from ensemble_plugins.io.atomic import write_json
@@ -70,19 +71,16 @@ class _Comparison:
             runs.run.job.configure(configured, None)
         if configured.get("all_data"):
             raise ValueError("all the images train, which leaves none to compare on: use `train`")
-        if tune and is_auto(configured):  # trials start from the rate that the range test finds
-            found = find_learning_rate(
-                prepare(replace(runs.run, config=config))
-            ).config.optim_wrapper
-            rates = {
-                "optim_wrapper": {
-                    key: found[key] for key in ("optimizer", "paramwise_cfg") if key in found
-                }
-            }
-            self.arms = {
-                k: overridden(arm, rates) if is_auto(arm) else arm for k, arm in self.arms.items()
-            }
+        if tune and is_auto(configured):
+            self._fix_rates(replace(runs.run, config=config))
         self.ranges = search_ranges(self.arms) if tune else {}
+
+    def _fix_rates(self, run: Run) -> None:
+        """Let the trials start from the rate that the range test finds."""
+        found = find_learning_rate(prepare(run)).config.optim_wrapper
+        rates = {key: found[key] for key in ("optimizer", "paramwise_cfg") if key in found}
+        for name in [name for name, arm in self.arms.items() if is_auto(arm)]:
+            self.arms[name] = overridden(self.arms[name], {"optim_wrapper": rates})
 
     def folder(self, seed: int) -> str:
         return f"{f'tuned{self.tune}/' if self.tune else ''}seed{seed}"
@@ -123,21 +121,19 @@ class _Comparison:
         trials += [
             (choose.FOLDER, f"trial{n}") for n in range(choose.count_trials(self.arms["ensemble"]))
         ]
-        self.runs.announce(trials + [(name, self.folder(seed)) for name, seed in finals + extras])
+        runs = trials + [(name, self.folder(seed)) for name, seed in finals + extras]
+        share = self.runs.announce(runs, self.arms)
+        self.arms = {name: with_share(arm, share) for name, arm in self.arms.items()}
         self.settle()
         for name, ranges in self.ranges.items():
             tried = Trials(self.metric, partial(self.try_out, name))
             self.tuning[name] = search(ranges, self.tune or 0, tried)
         results: dict[str, list[dict[str, Any]]] = {name: [] for name in self.arms}
         for name, seed in finals + extras:
-            results[name].append(
-                self.runs.metrics(name, self.folder(seed), self.final_config(name, seed))
-            )
-            trials_seconds = self.choice.get("seconds", 0)  # which `train` would have spent too
-            results[name][-1] = results[name][-1] | {
-                "train_seconds": results[name][-1]["train_seconds"] + trials_seconds
-            }
-            headline(results[name][-1], self.metric)  # a wrong name shows after the first run
+            metrics = self.runs.metrics(name, self.folder(seed), self.final_config(name, seed))
+            headline(metrics, self.metric)  # a wrong name shows after the first run
+            choosing = self.choice.get("seconds", 0)  # which `train` would have spent too
+            results[name].append(metrics | {"train_seconds": metrics["train_seconds"] + choosing})
         folders = [self.folder(seed) for seed in range(self.seeds)]
         return {
             name: _summary(runs[: self.seeds], self.metric)
@@ -148,7 +144,7 @@ class _Comparison:
     def teachers(self, summaries: dict[str, dict[str, Any]]) -> dict[str, Any]:
         """Score each teacher. Their whole committee is then the ceiling."""
         config = self.final_config("ensemble", 0)
-        if not (config.get("teachers") and isinstance(self.runs.run.job, TimmJob)):
+        if not has_committee(replace(self.runs.run, config=config)):
             return {"teachers": [], "ceiling": self.ceiling(summaries)}
         scored, keys = self.runs.teachers(config), ("name", "weight", "parameters", "flops")
         members = [

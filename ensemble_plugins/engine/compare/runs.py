@@ -3,9 +3,8 @@
 import statistics
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from datetime import timedelta
 from typing import Any
 
 from mmengine import Config
@@ -18,27 +17,60 @@ from ensemble_plugins.engine.data.selection import read_alike
 from ensemble_plugins.engine.data.splits import Part
 from ensemble_plugins.engine.data.trained_on import recorded
 from ensemble_plugins.engine.run import Run
+from ensemble_plugins.engine.runner.hooks.divergence import DivergedError
 from ensemble_plugins.engine.scoring import Scorer
+from ensemble_plugins.engine.stages import choose
 from ensemble_plugins.engine.teaching.scores import score_teachers
+from ensemble_plugins.engine.timing.budget import can_forecast, plan_time, stored_share
+from ensemble_plugins.engine.timing.forecast import Forecast
 from ensemble_plugins.engine.train import train
 from ensemble_plugins.engine.workdir import files
 from ensemble_plugins.io.atomic import write_json
-from ensemble_plugins.io.progress import say
+from ensemble_plugins.io.progress import clock, current_command, say
+
+_REPORT_SECONDS = 2
 
 
 class Runs:
     """Trains into ``work_dir/<arm>/<folder>``, and reuses what is already there."""
 
+    forecasts_time = True
+
     def __init__(self, run: Run) -> None:
         self.run = run
         self.left: Counter[str] = Counter()
         self.seconds: dict[str, list[float]] = defaultdict(list)
+        self.forecasts: dict[str, Forecast] = {}
+        self.expected: dict[str, float] = {}
 
-    def announce(self, runs: Sequence[tuple[str, str]]) -> None:
-        """Say how many runs, each an arm and a folder, are to be made."""
+    def announce(self, runs: Sequence[tuple[str, str]], arms: Mapping[str, Config]) -> float | None:
+        """Say how long ``runs`` will take, each an arm and a folder. Return ``--time``'s share."""
         self.left = Counter(arm for arm, folder in runs if not self.is_finished(arm, folder))
         reused = len(runs) - self.left.total()
         say(f"compare: {self.left.total()} runs to make" + f", {reused} to reuse" * (reused > 0))
+        if not (self.left and self.forecasts_time and can_forecast(self.run)):
+            return stored_share(self.run)
+        for name in (name for name in arms if self.left[name] or name == "baseline"):
+            run = replace(self.run, config=arms[name], resume=False)
+            self.forecasts[name] = Forecast(run, scores_teachers=name == "ensemble")
+        single = self.forecasts["baseline"]
+
+        def seconds(share: float) -> float:
+            self.expected = {choose.FOLDER: single.trial_seconds(share)}
+            self.expected |= {name: each.seconds(share) for name, each in self.forecasts.items()}
+            once = sum(each.teaching.once for each in self.forecasts.values())
+            return single.reading + once + self._remaining() + _REPORT_SECONDS
+
+        return plan_time(self.run, seconds)
+
+    def _remaining(self) -> float:
+        """An arm's first run also paid for what the later ones share, so it counts last."""
+        taken = {arm: times[1:] for arm, times in self.seconds.items()}
+        return sum(
+            count * statistics.fmean(taken.get(arm) or [self.expected[arm]])
+            for arm, count in self.left.items()
+            if count > 0
+        )
 
     def is_finished(self, arm: str, folder: str) -> bool:
         return (
@@ -48,22 +80,27 @@ class Runs:
     def _count(self, arm: str, seconds: float) -> None:
         self.left[arm] -= 1
         self.seconds[arm].append(seconds)
-        means = {name: statistics.fmean(values) for name, values in self.seconds.items()}
-        usual = statistics.fmean(means.values())
-        remains = sum(count * means.get(name, usual) for name, count in self.left.items())
-        if self.left.total():
-            say(
-                f"compare: {self.left.total()} runs left, about {timedelta(seconds=round(remains))}"
-            )
+        if self.expected:
+            current_command().expect(left := self._remaining() + _REPORT_SECONDS)
+        if self.left.total() > 0:
+            about = f", about {clock(left)}" if self.expected else ""
+            say(f"compare: {self.left.total()} runs left{about}")
 
     def metrics(self, arm: str, folder: str, config: Config) -> dict[str, Any]:
         started, is_new = time.monotonic(), not self.is_finished(arm, folder)
         place, title = self.run.work_dir / arm / folder, f"{arm}/{folder}"
+        if forecast := self.forecasts.get(arm, self.forecasts.get("baseline")):
+            current_command().step_seconds = forecast.step
         try:
-            return train(replace(self.run, config=config, work_dir=place, title=title, resume=True))
-        finally:  # a trial that diverges is over too
-            if is_new:
-                self._count(arm, time.monotonic() - started)
+            metrics = train(
+                replace(self.run, config=config, work_dir=place, title=title, resume=True)
+            )
+        except DivergedError:  # such a trial is over too
+            self._count(arm, time.monotonic() - started)
+            raise
+        if is_new:
+            self._count(arm, time.monotonic() - started)
+        return metrics
 
     def teachers(self, config: Config) -> dict[str, Any]:
         return score_teachers(replace(self.run, config=config, resume=False))

@@ -7,10 +7,20 @@ from mmengine.dist import get_world_size
 from mmengine.registry import DATASETS
 
 from ensemble_plugins.core.checks import check_count
-from ensemble_plugins.engine.config.editing import overridden, section
+from ensemble_plugins.engine.config.editing import DELETE, overridden, section, shortened
 from ensemble_plugins.io.images import expand_images
 
 _DEFAULTS = {"passes": 24, "min_steps": 500, "max_steps": 50_000}
+SHARE = "schedule_share"
+"""The key under which ``--time`` leaves its fraction, until the number of epochs is known."""
+
+
+def with_schedule(config: Config) -> Config:
+    """Return the config with a number of epochs, cut to any fraction that ``--time`` left."""
+    config = with_epochs(config)
+    if SHARE not in config:
+        return config
+    return shortened(overridden(config, {SHARE: DELETE}), config[SHARE])
 
 
 def with_epochs(config: Config) -> Config:

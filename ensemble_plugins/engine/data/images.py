@@ -93,6 +93,12 @@ class LabelledImages(Dataset):
         self.samples = [*self.samples, *(Sample(path, "") for path in paths)]
         self.labels += [-1] * len(paths)
 
+    def keep_sample(self, count: int) -> None:
+        """Keep only ``count`` images, spread over the classes."""
+        rows = range(0, len(self), max(1, len(self) // count))[:count]
+        self.samples = [self.samples[row] for row in rows]
+        self.labels = [self.labels[row] for row in rows]
+
     def image_paths(self) -> list[Path]:
         return [sample.path for sample in self.samples]
 

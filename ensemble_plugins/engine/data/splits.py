@@ -123,7 +123,7 @@ def _needs_validation(config: Config) -> bool:
         warnings.warn("all the images train, so `validate` has none and is off", stacklevel=1)
     calibrates = config.get("calibrate") is True
     if calibrates and (cause := why_no_validation(config)):
-        warnings.warn(f"the confidences are not calibrated, since {cause}", stacklevel=1)
+        warnings.warn(f"the model is not calibrated, since {cause}", stacklevel=1)
         calibrates = False
     return greedy or calibrates or bool(validate)
 

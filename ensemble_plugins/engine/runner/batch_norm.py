@@ -14,7 +14,7 @@ from ensemble_plugins.engine.job import Job
 from ensemble_plugins.engine.runner.precision import training_precision
 from ensemble_plugins.engine.runner.runner import QuietRunner
 
-_BATCHES = 32
+BATCHES = 32
 
 
 def refresh_statistics(job: Job, model: Any, config: Config) -> None:
@@ -24,7 +24,7 @@ def refresh_statistics(job: Job, model: Any, config: Config) -> None:
     def batches() -> Iterator[Any]:  # not built for a model without batch norm
         with DefaultScope.overwrite_default_scope(config.get("default_scope", "mmengine")):
             built = QuietRunner.build_dataloader(loader, seed=0)
-        yield from islice(built, _BATCHES)
+        yield from islice(built, BATCHES)
 
     def run(batch: Any) -> None:
         model._run_forward(model.data_preprocessor(batch, mode == "loss"), mode)

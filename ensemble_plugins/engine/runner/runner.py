@@ -1,6 +1,8 @@
 """mmengine's Runner with quiet logs, and checkpoints that are safe to open."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -97,11 +99,15 @@ class QuietRunner(Runner):
             preprocessor._non_blocking = get_device() == "cuda"  # the batches are pinned
         return built
 
+    def train_on(self, dataset: Any) -> None:
+        """Use a data set that is already built, in place of the config's."""
+        self._train_dataloader = {**self._train_dataloader, "dataset": dataset}
+
     def take_lessons(self, lessons: Lessons) -> None:
         """Give the model its teachers' outputs, and the training set their unlabelled images."""
         dataset = DATASETS.build(self._train_dataloader["dataset"])
         dataset.add_unlabelled(lessons.unlabelled)
-        self._train_dataloader = {**self._train_dataloader, "dataset": dataset}
+        self.train_on(dataset)
         cast(Any, self.plain_model).lessons = lessons
 
     def build_evaluator(self, evaluator: Any) -> Any:
@@ -123,9 +129,15 @@ class QuietRunner(Runner):
             super()._init_model_weights()
 
     def train(self) -> nn.Module:
+        with self.stepping():
+            return super().train()
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Use the device's fast kernels, and blame the config if the first step fails."""
         try:
             with fast_kernels(self.cfg):
-                return super().train()
+                yield
         except (AssertionError, RuntimeError) as error:
             refuse_if_out_of_memory(error)
             if self.iter or isinstance(error, NotImplementedError):

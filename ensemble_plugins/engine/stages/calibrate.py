@@ -1,7 +1,12 @@
-"""The config key ``calibrate``: a temperature, fitted on validation and folded into the model."""
+"""The config key ``calibrate``: a classifier's temperature, or an embedder's threshold."""
+
+from dataclasses import replace
+
+from mmengine import Config
 
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.config.editing import overridden, shortened
+from ensemble_plugins.engine.config.stored import described
 from ensemble_plugins.engine.data.splits import ALL_BUT_VAL
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.scoring import validation_scorer
@@ -15,11 +20,12 @@ def _finished_on_all_data(run: Run, trained: Checkpoint) -> Checkpoint:
     config = run.job.without_branches(run.config) if run.plan else run.config
     config = overridden(config, {"train_dataloader": {"dataset": {"split": "all"}}})
     config.optim_wrapper.optimizer.lr = _LAST_RATE * config.optim_wrapper.optimizer.lr
+    run.job.configure(config, None)  # there may be more classes now
     last = train_model(run, "all_data", shortened(config, _LAST_LENGTH), trained)
-    meta = trained.meta | {
-        "train_seconds": trained.meta["train_seconds"] + last.meta["train_seconds"]
-    }
-    return Checkpoint(trained.path, {"meta": meta, "state_dict": last.state_dict}, trained.members)
+    seconds = trained.meta["train_seconds"] + last.meta["train_seconds"]
+    stored = Config({**trained.config, "model": last.config["model"]})
+    finished = described(trained, stored, last.state_dict, train_seconds=seconds)
+    return replace(finished, members=trained.members)
 
 
 def calibrate(run: Run, trained: Checkpoint) -> Checkpoint:

@@ -23,7 +23,6 @@ from ensemble_plugins.engine.data.splits import tested_on_validation, why_no_val
 from ensemble_plugins.engine.learning_rate import find_learning_rate
 from ensemble_plugins.engine.pipeline import prepare, run_stages
 from ensemble_plugins.engine.run import Run
-from ensemble_plugins.engine.stages.calibrate import calibrate
 from ensemble_plugins.engine.stages.evaluate import evaluate
 from ensemble_plugins.engine.stages.fit import fit
 from ensemble_plugins.engine.trials import Trials
@@ -67,7 +66,9 @@ def following_load_from(config: Config) -> Config:
 
 def _trial_config(config: Config, settings: dict[str, Any]) -> Config:
     """Return a short run of the single model, which is the same for every arm and seed."""
-    changes: dict[str, Any] = dict.fromkeys(("choose", "all_data", "merge", "validate"), DELETE)
+    changes: dict[str, Any] = dict.fromkeys(
+        ("choose", "all_data", "calibrate", "merge", "validate"), DELETE
+    )
     trial = overridden(
         baseline_of(config), changes | {"model": settings, "randomness": {"seed": 0}}
     )
@@ -121,7 +122,7 @@ def choose(run: Run) -> Run:
     def train(name: str, config: Config) -> dict[str, Any]:
         place = run.work_dir / FOLDER / name, run.device, f"{FOLDER}/{name}"
         trial = prepare(Run(run.job, config, *place, resume=resume, overwrite=not resume))
-        metrics = run_stages(trial, (fit, calibrate, evaluate), set_up=[find_learning_rate])
+        metrics = run_stages(trial, (fit, evaluate), set_up=[find_learning_rate])
         files.drop_weights(trial.work_dir)
         return metrics
 

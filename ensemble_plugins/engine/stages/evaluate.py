@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from mmengine.dist import is_main_process
-from torch.utils.flop_counter import FlopCounterMode
+from mmengine.dist import broadcast_object_list, is_main_process
 
 from ensemble_plugins import __version__
+from ensemble_plugins.core.measures import count_flops
 from ensemble_plugins.engine.checkpoints.checkpoint import FORMAT_VERSION, Checkpoint
 from ensemble_plugins.engine.config.editing import overridden
 from ensemble_plugins.engine.config.errors import config_errors
@@ -20,11 +20,20 @@ from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.runner.building import build_runner
 from ensemble_plugins.engine.workdir import files
 from ensemble_plugins.io.atomic import write_json
+from ensemble_plugins.io.progress import say
+
+_AT_CHANCE = (
+    "The score is no better than chance. The usual causes are labels that do not match the "
+    "images, too few images or steps, images too small to show the difference, or a learning rate "
+    "that was set too high: try optim_wrapper.optimizer.lr=auto with a pretrained model"
+)
 
 
 def save(run: Run, model: Checkpoint) -> Checkpoint:
     if run.plan and run.splits:  # its config is the run's, and not that of one stage
-        model = described(model, run.job.without_branches(run.config), model.state_dict)
+        classes = {k: v for k, v in model.config["model"].items() if k == "num_classes"}
+        config = overridden(run.job.without_branches(run.config), {"model": classes})
+        model = described(model, config, model.state_dict)
     if run.splits and run.splits.trained_on is not None:
         model = model.with_meta(**as_meta(run.splits.trained_on))
     model = model.with_meta(format_version=FORMAT_VERSION, ensemble_plugins_version=__version__)
@@ -34,11 +43,9 @@ def save(run: Run, model: Checkpoint) -> Checkpoint:
 def _costs_and_history(job: Job, trained: Checkpoint) -> dict[str, Any]:
     """Return what a model costs, and what its checkpoint says of how it was made."""
     network, inputs = job.deployed(trained)
-    with FlopCounterMode(display=False) as counter:
-        network(inputs[:1])
     facts = {
         "parameters": sum(parameter.numel() for parameter in network.parameters()),
-        "flops": counter.get_total_flops(),
+        "flops": count_flops(network, inputs[:1]),
     }
     if "train_seconds" in trained.meta:
         facts["train_seconds"] = round(trained.meta["train_seconds"], 2)
@@ -60,6 +67,11 @@ def _test(run: Run, part: Part, trained: Checkpoint) -> dict[str, Any]:
     metrics, first = dict(runner.test()), runner.test_evaluator.metrics[0]
     if per_class := getattr(first, "per_class", None):
         metrics["per_class"] = per_class
+    is_at_chance = [getattr(first, "is_at_chance", False)]
+    broadcast_object_list(is_at_chance)  # only the first rank computes the metric
+    if is_at_chance[0]:
+        metrics["warning"] = _AT_CHANCE
+        say(f"{run.title}: {_AT_CHANCE}")
     if is_main_process():
         write_json(run.work_dir / files.DETAILS, getattr(first, "details", None))
     return metrics

@@ -1,6 +1,7 @@
 """From a config's teachers to the lessons that its student trains on."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,15 +31,34 @@ _LEAST_SIDE = 160  # teachers lose much of their lead on smaller images
 _MOST_FITTED = 20_000
 
 
-def _settings(config: Config) -> dict[str, Any]:
+def teaching_settings(config: Config) -> dict[str, Any]:
     return section(config, "teaching", _DEFAULTS) or _DEFAULTS
 
 
 def load_teachers(config: Config) -> list[Teacher]:
     check_count("the number of teachers", len(config.teachers), MAX_MEMBERS)
     usual = min(max(config.test_dataloader.dataset.size, _LEAST_SIDE), LARGEST_SIDE)
-    check_count("teaching.size", size := _settings(config)["size"] or usual, 4096)
+    check_count("teaching.size", size := teaching_settings(config)["size"] or usual, 4096)
     return [load_teacher(source, size, config.model.name) for source in config.teachers]
+
+
+def frozen_student(run: Run) -> Teacher:
+    network = timm_job(run.job, "a committee").pretrained_network(run.config)
+    return module_teacher(network, "(the student, frozen)")
+
+
+def has_committee(run: Run) -> bool:
+    """A detector's teachers are part of its model instead."""
+    return isinstance(run.job, TimmJob) and bool(run.config.get("teachers"))
+
+
+def lesson_images(run: Run, datasets: Mapping[str, Any]) -> tuple[Any, list[Path], list[Path]]:
+    """Return the validation set if it can weigh teachers, then the labelled and other images."""
+    train, held = datasets["train"], datasets.get("validation")
+    held = held if held and held.metainfo["classes"] == train.metainfo["classes"] else None
+    scored = [p for name, each in datasets.items() if name != "train" for p in each.image_paths()]
+    labelled = train.image_paths() + (held.image_paths() if held else [])
+    return held, labelled, _unlabelled_images(run, train, scored)
 
 
 def _unlabelled_images(run: Run, train: Any, held_out: list[Path]) -> list[Path]:
@@ -49,7 +69,7 @@ def _unlabelled_images(run: Run, train: Any, held_out: list[Path]) -> list[Path]
     labelled = are_copies(signatures_of(kept), signatures_of(train.image_paths()))
     kept = [path for path, known in zip(kept, labelled, strict=True) if not known]
     left_out = f", without {len(given) - len(kept):,} copies of labelled or held-out ones"
-    say(f"unlabelled: {len(kept):,} images" + left_out * (len(kept) < len(given)))
+    say(f"unlabelled: {len(kept):,} images" + left_out * (len(kept) < len(given)), once=True)
     return kept
 
 
@@ -64,22 +84,14 @@ def fit_lessons(run: Run, teachers: list[Teacher]) -> tuple[Lessons, dict[str, A
     datasets = {
         name: DATASETS.build(loader["dataset"]) for name, loader in run.splits.loaders.items()
     }
-    train, held = datasets.pop("train"), datasets.get("validation")
+    train, (held, labelled, unlabelled) = datasets["train"], lesson_images(run, datasets)
     classes = train.metainfo["classes"]
-    unlabelled = _unlabelled_images(
-        run, train, [p for d in datasets.values() for p in d.image_paths()]
-    )
-    held = held if held and held.metainfo["classes"] == classes else None
-    labelled = train.image_paths() + (held.image_paths() if held else [])
     has_head = [teacher.classes == classes for teacher in teachers]
     passes = [
         vectors_of(run, teacher, labelled + unlabelled, with_logits=own)
         for teacher, own in zip(teachers, has_head, strict=True)
     ]
-    student = module_teacher(
-        timm_job(run.job, "a committee").pretrained_network(run.config), "(the student, frozen)"
-    )
-    passes.append(vectors_of(run, student, labelled))
+    passes.append(vectors_of(run, frozen_student(run), labelled))
     started, vectors = time.monotonic(), [each.values for each in passes]
     committee = fit_committee(
         _examples(vectors, range(len(train)), train.labels),
@@ -88,7 +100,7 @@ def fit_lessons(run: Run, teachers: list[Teacher]) -> tuple[Lessons, dict[str, A
         has_head,
     )
     rows = {str(path): row for row, path in enumerate(labelled + unlabelled)}
-    live = teachers if _settings(run.config)["live"] else []
+    live = teachers if teaching_settings(run.config)["live"] else []
     *accuracies, students, together = committee.accuracies
     trios = zip(teachers, committee.shares.tolist(), accuracies, strict=True)
     return Lessons(committee, rows, vectors[:-1], unlabelled, live), {
@@ -102,9 +114,7 @@ def fit_lessons(run: Run, teachers: list[Teacher]) -> tuple[Lessons, dict[str, A
 
 def consult_teachers(run: Run) -> Run:
     """Return the run with its teachers' lessons, unless none of them beats the frozen student."""
-    if not isinstance(run.job, TimmJob) or not run.config.get(
-        "teachers"
-    ):  # detectors have their own
+    if not has_committee(run):
         return run
     with config_errors():
         lessons, record = fit_lessons(run, load_teachers(run.config))
@@ -115,7 +125,7 @@ def consult_teachers(run: Run) -> Run:
         say("No teacher is better than the student on these images, so it trains without them")
         return run
     config = overridden(run.config, {})
-    run.job.add_projections(config, WIDTH, _settings(config)["weight"])
+    run.job.add_projections(config, WIDTH, teaching_settings(config)["weight"])
     assert run.splits is not None
     seen = joined([run.splits.trained_on, signatures_of(lessons.unlabelled)])
     return replace(run, config=config, lessons=lessons, splits=replace(run.splits, trained_on=seen))

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from mmengine.registry import DATASETS
 from torch import Tensor
-from torch.utils.flop_counter import FlopCounterMode
 
+from ensemble_plugins.core.measures import count_flops
 from ensemble_plugins.engine.pipeline import prepare
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.scoring import Scorer
@@ -18,11 +18,9 @@ from ensemble_plugins.teachers.teacher import Teacher
 
 def _costs(teacher: Teacher, side: int) -> dict[str, int]:
     network = teacher.network.cpu()
-    with FlopCounterMode(display=False) as counter:
-        network(torch.zeros(1, 3, *(teacher.size or (side, side))))
     return {
         "parameters": sum(parameter.numel() for parameter in network.parameters()),
-        "flops": counter.get_total_flops(),
+        "flops": count_flops(network, torch.zeros(1, 3, *(teacher.size or (side, side)))),
     }
 
 

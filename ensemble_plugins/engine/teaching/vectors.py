@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from ensemble_plugins.engine.runner.precision import training_precision
 from ensemble_plugins.io.inspection import inspect_images
 from ensemble_plugins.io.labels.samples import Sample
 from ensemble_plugins.io.parallel import in_threads
-from ensemble_plugins.io.progress import track
+from ensemble_plugins.io.progress import quiet, track
 from ensemble_plugins.teachers.cache import Entry, VectorCache
 from ensemble_plugins.teachers.frozen import IMAGENET
 from ensemble_plugins.teachers.teacher import Teacher
@@ -31,16 +31,35 @@ class Vectors(NamedTuple):
     """What they took to compute, whether now or in the run that cached them."""
 
 
+def _framing(run: Run, teacher: Teacher) -> tuple[int, dict[str, Any]]:
+    tested = run.config.test_dataloader.dataset
+    framing = {key: tested[key] for key in ("crop_mode", "levels") if key in tested}
+    return max(teacher.size or [tested.size]), framing
+
+
+def _cache(run: Run, teacher: Teacher, with_logits: bool) -> VectorCache:
+    precision = training_precision(run.config, run.device)
+    return VectorCache(teacher, (*_framing(run, teacher), with_logits, precision._enabled))
+
+
+def seconds_to_pass(
+    run: Run, teacher: Teacher, paths: Sequence[Path], *, with_logits: bool = False
+) -> tuple[float, float]:
+    """Return the seconds for one image, and for those not yet cached. This passes one batch."""
+    with quiet():
+        each = vectors_of(run, teacher, first := paths[:_BATCH], with_logits=with_logits).seconds
+    digests = [facts.digest for facts in inspect_images(paths)]
+    missing = len(set(digests)) - len(_cache(run, teacher, with_logits).read(digests))
+    return each / len(first), each / len(first) * missing
+
+
 def vectors_of(
     run: Run, teacher: Teacher, paths: Sequence[Path], *, with_logits: bool = False
 ) -> Vectors:
     """Return a teacher's vector of each whole image. The ranks share the work."""
-    tested = run.config.test_dataloader.dataset
-    framing = {key: tested[key] for key in ("crop_mode", "levels") if key in tested}
-    side = max(teacher.size or [tested.size])
+    side, framing = _framing(run, teacher)
     images = LabelledImages([Sample(path, "") for path in paths], [""], side, **framing)
-    precision = training_precision(run.config, run.device)
-    cache = VectorCache(teacher, (side, framing, with_logits, precision._enabled))
+    precision, cache = training_precision(run.config, run.device), _cache(run, teacher, with_logits)
     digests = [facts.digest for facts in inspect_images(paths)]
     rank, ranks = get_dist_info()
     found = cache.read(digests[rank::ranks])

@@ -22,7 +22,9 @@ PICTURES = "pictures"
 """A folder of PNG files that a hook drew, which a comparison's report shows."""
 STAGES = "stages"
 """Holds a folder for each run of a merge."""
-CEILING, CHOICE = "ceiling.json", "choice.json"
+BUDGET, CEILING, CHOICE = "budget.json", "ceiling.json", "choice.json"
+REPORT = "report.html"
+_OUR_PAGE = b'<meta name="generator" content="ensemble-plugins">'
 
 
 def read_json(path: Path) -> Any:
@@ -30,6 +32,10 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{path} is damaged ({error}): pass --overwrite") from None
+
+
+def read_details(work_dir: Path) -> Any:
+    return read_json(work_dir / DETAILS) if (work_dir / DETAILS).exists() else None
 
 
 def log_folders(work_dir: Path) -> list[Path]:
@@ -75,6 +81,10 @@ def refuse_foreign_files(work_dir: Path) -> None:
     """Refuse a folder in which a file of the user's has a name that a run writes."""
     settings = work_dir / SETTINGS
     ours = settings.exists() and b'"train_dataloader"' in settings.read_bytes()
+    if (report := work_dir / REPORT).exists() and _OUR_PAGE not in report.read_bytes():
+        raise FileExistsError(
+            f"{report} is not a run's, and would be lost: pass another --work-dir"
+        )
     for path in settings, work_dir / DETAILS:
         if path.exists() and not ours and (path == settings or not has_results(work_dir)):
             raise FileExistsError(

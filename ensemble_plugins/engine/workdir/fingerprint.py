@@ -74,7 +74,15 @@ def _environment(config: Config, device: str) -> dict[str, Any]:
 def settings_of(config: Config, device: str, read: Digests) -> dict[str, Any]:
     """Return all that decides a run's result: its config, what it reads, and what it runs on."""
     settings = config.to_dict()
-    for key in ("baseline", "rivals", "ceiling", "tune", "work_dir", "checkpoint_seconds"):
+    for key in (
+        "baseline",
+        "rivals",
+        "ceiling",
+        "tune",
+        "work_dir",
+        "checkpoint_seconds",
+        "max_seconds",
+    ):
         settings.pop(key, None)
     settings["images_digest"] = read.images
     settings |= {"annotations_digest": read.records} if read.records else file_digests(config)

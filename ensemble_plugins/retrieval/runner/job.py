@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from ensemble_plugins.core.similarity import join_embeddings
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.config.editing import nested_dicts
 from ensemble_plugins.engine.data.images import write_digits
+from ensemble_plugins.engine.data.splits import ALL_BUT_VAL
 from ensemble_plugins.engine.deploy.export import write_program
 from ensemble_plugins.engine.deploy.predictions import Predictor
 from ensemble_plugins.engine.timm_job import TimmJob
@@ -27,6 +29,7 @@ from ensemble_plugins.retrieval.runner.encoder import Encoder
 from ensemble_plugins.retrieval.runner.foreign_checkpoints import as_trained, from_own_model
 from ensemble_plugins.retrieval.runner.model import StartEmbedderHook
 from ensemble_plugins.retrieval.runner.pictures import contact_sheet
+from ensemble_plugins.retrieval.search.rejection import BestScores
 from ensemble_plugins.teachers.teacher import Teacher
 
 
@@ -34,6 +37,7 @@ class RetrievalJob(TimmJob):
     metric, is_pretrained = "recall@1", True
     new_layers = ("embedder.",)  # whitening draws a rotation
 
+    config_keys = TimmJob.config_keys | {"calibrate"}
     load_model = staticmethod(load_model)
     from_own_model = staticmethod(from_own_model)
 
@@ -48,6 +52,18 @@ class RetrievalJob(TimmJob):
     def as_teacher(self, source: Checkpoint | Path) -> Teacher:
         model = Embedding.of(source)
         return Teacher(model.network, model.normalisation, (model.resizing["size"],) * 2)
+
+    def calibrate(self, checkpoint: Checkpoint, given: float | list[Any]) -> Checkpoint:
+        """Store the score below which a query is probably not in the catalogue."""
+        if isinstance(given, float):
+            return checkpoint.with_meta(calibration={"threshold": given})
+        vectors = torch.stack([sample["vector"] for sample in given]).float()
+        facts = (
+            torch.stack([each[key] for each in given]) for key in ("label", "query", "gallery")
+        )
+        best = BestScores.of(vectors, *facts)
+        threshold = best.balanced_threshold()
+        return checkpoint.with_meta(calibration={"threshold": threshold, **best.errors(threshold)})
 
     def combine(self, outputs: Sequence[list[Any]]) -> list[Any]:
         """Join the members' vectors, so that a cosine is the mean of theirs."""
@@ -65,7 +81,7 @@ class RetrievalJob(TimmJob):
         super().configure(config, trained)
         size = config.test_dataloader.dataset.size
         if trained is None:
-            if config.get("all_data"):
+            if config.get("all_data") and config.train_dataloader.dataset.split != ALL_BUT_VAL:
                 config.train_dataloader.dataset.split = "all"
             settings = {k: v for k, v in config.train_dataloader.dataset.items() if k != "type"}
             if settings["size"] != size:
@@ -81,6 +97,10 @@ class RetrievalJob(TimmJob):
             config.model.num_classes = trained.config["model"]["num_classes"]
             config.model.pretrained = False
             config.model.teacher_widths = trained.config["model"].get("teacher_widths")
+            threshold = trained.meta.get("calibration", {}).get("threshold")
+            for node in nested_dicts(config.test_evaluator):
+                if threshold is not None and node.get("type") == "RetrievalMetric":
+                    node.setdefault("threshold", threshold)
         config.model.image_size = size
 
     def import_checkpoint(
@@ -120,7 +140,7 @@ class RetrievalJob(TimmJob):
 
     def pictures(self, details: dict[str, Any]) -> dict[str, Figure]:
         figures = {}
-        for name in ("ensemble", "baseline"):
+        for name in [*details][:2]:
             figure = figures[f"Nearest neighbours, {name} (green: same class)"] = Figure((5.5, 4.6))
             axes = figure.add_axes((0, 0, 1, 1))
             axes.imshow(contact_sheet(details[name]))

@@ -3,27 +3,33 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from mmengine.device import get_device
 from mmengine.evaluator import BaseMetric
 from mmengine.registry import METRICS
 
 from ensemble_plugins.core.checks import check_counts
+from ensemble_plugins.core.measures import by_luck
 from ensemble_plugins.retrieval.search.evaluation import evaluate, recall_by_class
+from ensemble_plugins.retrieval.search.rejection import BestScores
 
 _SHOWN = 5
 
 
 @METRICS.register_module()
 class RetrievalMetric(BaseMetric):
-    """All that ``evaluate`` returns. ``per_class`` then has each class's Recall@1."""
+    """All that ``evaluate`` returns. ``per_class`` then has each class's Recall@1.
+
+    With a ``threshold`` for "not in the catalogue", it adds the false accepts and rejects.
+    """
 
     default_prefix = ""
 
-    def __init__(self, ks: Sequence[int] = (1, 2, 4, 8)) -> None:
+    def __init__(self, ks: Sequence[int] = (1, 2, 4, 8), threshold: float | None = None) -> None:
         super().__init__()
         check_counts("ks", ks)
-        self.ks = ks
+        self.ks, self.threshold = ks, threshold
 
     def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
         facts = [data_batch["data_samples"][key] for key in ("label", "query", "gallery", "path")]
@@ -54,4 +60,9 @@ class RetrievalMetric(BaseMetric):
         names = (self.dataset_meta or {}).get("classes") or range(int(labels.max()) + 1)
         recalls = recall_by_class(wanted, held, numbers, device)
         self.per_class = {str(names[number]): recall for number, recall in recalls.items()}
-        return metrics
+        same = np.bincount(numbers[1], minlength=int(labels.max()) + 1)[numbers[0]] - (not apart)
+        luck = by_luck(float(same.mean()) / max(1, len(held) - (not apart)), len(wanted))
+        self.is_at_chance = metrics.get("recall@1", 1) < min(1, luck)
+        if self.threshold is None:
+            return metrics
+        return metrics | BestScores.of(vectors, labels, queries, gallery).errors(self.threshold)

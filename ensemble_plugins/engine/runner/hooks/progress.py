@@ -15,7 +15,7 @@ class ProgressHook(Hook):
         self.shown: Progress | None = None
 
     def before_train(self, runner: Runner) -> None:
-        self.shown = Progress(f"train {self.title}", runner.max_iters, runner.iter)
+        self.shown = Progress(f"train {self.title}", runner.max_iters, runner.iter, trains=True)
 
     def after_train_iter(self, runner: Runner, batch_idx: int, **kwargs: Any) -> None:
         if is_log_step(runner, batch_idx):

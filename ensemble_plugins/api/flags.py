@@ -1,8 +1,13 @@
-"""The flags that name a run's models."""
+"""The flags that name a run's models, and its time."""
 
+import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import pytimeparse2
 
 from ensemble_plugins.engine.config.editing import overridden
 from ensemble_plugins.engine.run import Run
@@ -26,3 +31,15 @@ def with_models(
             raise FileNotFoundError(f"no images at {unlabelled}: check --unlabelled")
         config.unlabelled = str(Path(unlabelled).resolve())
     return replace(run, config=config)
+
+
+def with_time(run: Run, time: str | float | None) -> Run:
+    """Apply ``--time``, which is text such as ``1h30m``, or in Python a number of seconds."""
+    if time is None:
+        return run
+    seconds: Any = time
+    if isinstance(time, str):  # a bare number could be minutes as well as seconds
+        seconds = pytimeparse2.parse(time) if re.search("[a-z]", time, re.IGNORECASE) else None
+    if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+        raise ValueError(f"--time takes a length with its unit, as in 30m or 1h30m, got {time!r}")
+    return replace(run, config=overridden(run.config, {"max_seconds": seconds}))

@@ -1,21 +1,18 @@
 """A comparison as one self-contained page."""
 
-import base64
-import io
-import json
 import statistics
-import warnings
 from pathlib import Path
 from typing import Any
 
-import jinja2
-import matplotlib
-from matplotlib.figure import Figure
-
-from ensemble_plugins.engine.deploy.pictures import new_plot
 from ensemble_plugins.engine.job import Job
-from ensemble_plugins.engine.workdir import files
-from ensemble_plugins.io.atomic import write_text
+from ensemble_plugins.engine.reports.page import write_page
+
+_HOW_TO_READ = (
+    "± is the standard deviation over seeds. The interval pairs runs by seed: it covers the chance "
+    "in training, not the choice of test images. Training includes an arm's trials, members and "
+    "teachers. Parameters and FLOPs are those of the deployed model, for one image. The pictures "
+    "show seed 0."
+)
 
 
 def _arms(comparison: dict[str, Any]) -> dict[str, Any]:
@@ -84,55 +81,16 @@ def tuning_lines(comparison: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _losses(run: Path) -> dict[int, float]:
-    losses: dict[int, float] = {}
-    for log in (folder / "vis_data/scalars.json" for folder in files.log_folders(run)):
-        # A killed run can leave half a line at the end.
-        lines = log.read_text().split("\n")[:-1] if log.exists() else []
-        losses |= {row["step"]: row["loss"] for row in map(json.loads, lines) if "loss" in row}
-    return losses
-
-
-def _loss_curves(runs: dict[str, Path]) -> dict[str, Figure]:
-    figure, axes = new_plot("step", "training loss (each arm's own objective)")
-    for name, run in runs.items():
-        stages = [path for path in run.glob(f"{files.STAGES}/*") if files.log_folders(path)]
-        losses: dict[int, float] = {}
-        for stage in [run, *sorted(stages, key=lambda path: files.log_folders(path)[0].name)]:
-            before = max(losses, default=0)  # a merge's runs stand one after the other
-            losses |= {before + step: loss for step, loss in _losses(stage).items()}
-        if losses:  # a config may log to other back ends alone
-            axes.plot(list(losses), list(losses.values()), label=name)
-    if not axes.lines:
-        return {}
-    axes.legend()
-    return {"Training": figure}
-
-
-def _png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):  # glyphs that the font lacks
-        figure.savefig(buffer, format="png", dpi=130)
-    return buffer.getvalue()
-
-
 def write_report(job: Job, comparison: dict[str, Any], work_dir: Path) -> None:
-    runs = {name: work_dir / arm["runs"][0] for name, arm in _arms(comparison).items()}
-    details = {name: files.read_json(run / files.DETAILS) for name, run in runs.items()}
-    with matplotlib.rc_context({"text.parse_math": False}):  # class names stay text
-        figures = _loss_curves(runs)
-        figures |= job.pictures(details) if all(details.values()) else {}
-        pictures = {title: _png(figure) for title, figure in figures.items()}
-    for path in sorted((runs["ensemble"] / files.PICTURES).glob("*.png")):
-        pictures[f"{path.stem.replace('_', ' ').capitalize()}, ensemble"] = path.read_bytes()
-    pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    page = pages.get_template("report.html").render(
-        title=work_dir.resolve().name,
-        comparison=comparison,
+    seeds, tuning = len(comparison["seeds"]), tuning_lines(comparison)
+    heading = ["Settings chosen on the validation split:"] if tuning else []
+    write_page(
+        job,
+        work_dir,
+        {name: work_dir / arm["runs"][0] for name, arm in _arms(comparison).items()},
+        subtitle=f"{comparison['split']} split, {seeds} seed{'s' * (seeds > 1)}",
+        headline=comparison["verdict"],
         rows=table_rows(comparison),
-        ceiling=ceiling_lines(comparison),
+        notes=[*ceiling_lines(comparison), _HOW_TO_READ, *heading, *tuning],
         classes=_class_rows(comparison),
-        tuning=tuning_lines(comparison),
-        pictures={title: base64.b64encode(png).decode() for title, png in pictures.items()},
     )
-    write_text(work_dir / "report.html", page)

@@ -1,0 +1,1 @@
+"""The pages that ``train``, ``test`` and ``compare`` write."""

@@ -1,0 +1,41 @@
+"""What a run's teachers will cost, for the forecast of its time."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ensemble_plugins.engine.run import Run
+from ensemble_plugins.engine.teaching.lessons import (
+    frozen_student,
+    has_committee,
+    lesson_images,
+    load_teachers,
+    teaching_settings,
+)
+from ensemble_plugins.engine.teaching.vectors import seconds_to_pass
+
+_EACH_TEACHER = 2.5  # seconds to load it, to find its cached vectors and to fit its head
+
+
+class TeachingCosts(NamedTuple):
+    once: float = 0
+    """The seconds for the passes that are not yet cached."""
+    each_run: float = 0
+    each_image: float = 0
+    """In every step, if the teachers run live."""
+    unlabelled: Sequence[Path] = ()
+
+
+def teaching_costs(run: Run, datasets: Mapping[str, Any], scores_teachers: bool) -> TeachingCosts:
+    if not has_committee(run):
+        return TeachingCosts()
+    _, labelled, unlabelled = lesson_images(run, datasets)
+    tested = datasets["test"].image_paths() if scores_teachers else []
+    teachers, student = load_teachers(run.config), frozen_student(run)
+    classes, paths = datasets["train"].metainfo["classes"], labelled + unlabelled + tested
+    each_run = _EACH_TEACHER * len(teachers)
+    passes = [seconds_to_pass(run, t, paths, with_logits=t.classes == classes) for t in teachers]
+    each_image, once = map(sum, zip(*passes, strict=True))
+    once += seconds_to_pass(run, student, labelled)[1] + each_run * scores_teachers
+    is_live = teaching_settings(run.config)["live"]
+    return TeachingCosts(once, each_run, each_image * is_live, unlabelled)

@@ -1,0 +1,1 @@
+"""Forecasting how long a command takes, and fitting it into ``--time``."""

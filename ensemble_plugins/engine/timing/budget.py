@@ -1,0 +1,98 @@
+"""Stating a command's total time, and shrinking its schedules to fit ``max_seconds``."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from mmengine import Config
+from mmengine.dist import barrier, broadcast_object_list, is_main_process
+
+from ensemble_plugins.core.checks import check_weight
+from ensemble_plugins.engine.config.editing import overridden
+from ensemble_plugins.engine.config.epochs import SHARE
+from ensemble_plugins.engine.run import Run
+from ensemble_plugins.engine.stages.choose import count_trials, following_load_from
+from ensemble_plugins.engine.timing.forecast import Forecast
+from ensemble_plugins.engine.workdir import files
+from ensemble_plugins.io.atomic import write_json
+from ensemble_plugins.io.progress import clock, current_command, say
+
+_SHARES = [0.97**power for power in range(300)]
+_TOLERANCE = 1.15  # of the limit, where even the shortest schedule takes longer
+
+
+def _limit(run: Run) -> float | None:
+    if (limit := run.config.get("max_seconds")) is not None:
+        check_weight("max_seconds", limit)
+    return limit
+
+
+def can_forecast(run: Run) -> bool:
+    if _limit(run) is not None and not run.job.starts_quickly(run.config):
+        raise ValueError("--time cannot forecast this model: set train_cfg.max_epochs instead")
+    return run.job.starts_quickly(run.config)
+
+
+def stored_share(run: Run) -> float | None:
+    """Return the share that this limit gave when the folder's runs began, so that they resume."""
+    path = run.work_dir / files.BUDGET
+    stored = files.read_json(path) if path.exists() and not run.overwrite else {}
+    barrier()
+    return stored["share"] if stored and stored["max_seconds"] == _limit(run) else None
+
+
+def _fitting_share(limit: float, seconds: Callable[[float], float]) -> float:
+    spent = current_command().elapsed
+    if (least := spent + seconds(_SHARES[-1])) > _TOLERANCE * limit:
+        raise ValueError(
+            f"--time allows {clock(limit)}, and even one epoch takes about {clock(least)}: allow "
+            "more, or use fewer --seeds, smaller images or --cfg-options teachers=None"
+        )
+    return min(_SHARES, key=lambda share: abs(spent + seconds(share) - 0.97 * limit))
+
+
+def plan_time(run: Run, seconds: Callable[[float], float]) -> float:
+    """State the total, and return the fraction of its schedule that every run gets.
+
+    ``seconds`` gives the time that the rest of the command takes at such a fraction.
+    """
+    limit, command, share = _limit(run), current_command(), stored_share(run)
+    if limit is not None and share is None:
+        found: list[float | ValueError] = [1.0]
+        try:
+            if command.elapsed + seconds(1) > limit:
+                found = [_fitting_share(limit, seconds)]
+        except ValueError as error:
+            found = [error]
+        broadcast_object_list(found)  # each rank has a clock of its own
+        if isinstance(found[0], ValueError):
+            raise found[0]
+        share = found[0]
+        if is_main_process() and (run.overwrite or not (run.work_dir / files.BUDGET).exists()):
+            record = {"format_version": 1, "max_seconds": limit, "share": share}
+            write_json(run.work_dir / files.BUDGET, record)
+    share = share or 1.0
+    command.expect(left := seconds(share))
+    cut = f", with {share:.0%} of the schedule to fit --time" * (share < 1)
+    say(f"This takes about {clock(command.elapsed + left)} in all{cut}")
+    return share
+
+
+def with_share(config: Config, share: float | None) -> Config:
+    return overridden(config, {SHARE: share} if share and share < 1 else {})
+
+
+def plan_training(run: Run) -> Run:
+    """Forecast a ``train``, and return the run with a schedule that fits its limit."""
+    is_over = (run.work_dir / files.METRICS).exists() or not run.resume
+    if not can_forecast(run) or (is_over and not run.overwrite and files.has_results(run.work_dir)):
+        return replace(run, config=with_share(run.config, stored_share(run)))
+    config = following_load_from(run.config)
+    forecast, trials = Forecast(replace(run, config=config)), count_trials(config)
+
+    def seconds(share: float) -> float:
+        before = forecast.reading + forecast.teaching.once + trials * forecast.trial_seconds(share)
+        return before + forecast.seconds(share)
+
+    share = plan_time(run, seconds)
+    current_command().step_seconds = forecast.step
+    return replace(run, config=with_share(run.config, share))

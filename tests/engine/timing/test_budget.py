@@ -1,0 +1,93 @@
+"""Stating a command's time, and fitting it into --time."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import ensemble_plugins
+from ensemble_plugins.engine.timing import budget, forecast
+from ensemble_plugins.engine.timing.speeds import Speeds
+from ensemble_plugins.io import progress
+
+
+@pytest.fixture
+def a_minute_a_step(monkeypatch):
+    """With these speeds the real clock hardly counts, so no test depends on the machine."""
+    monkeypatch.setattr(forecast, "measure_speeds", lambda run: Speeds(0, 60, 0, 0, 0))
+    monkeypatch.setattr(forecast, "_HOOKS", 1)
+
+
+def weights(folder):
+    return torch.load(Path(folder, "final.pth"), weights_only=True)["state_dict"]
+
+
+def epochs(folder):
+    return torch.load(Path(folder, "final.pth"), weights_only=True)["meta"]["epoch"]
+
+
+@pytest.mark.parametrize("job", ["classification", "retrieval", "detection"])
+def test_a_run_states_its_total_first_and_trains_as_it_would_without(
+    job, cli, small_demos, monkeypatch, capsys
+):
+    config = f"{job}/{'split_head_' * (job == 'classification')}demo"
+    options = {"train_cfg.max_epochs": 1, "amp": False}
+    settings = {"data": small_demos(job), "cfg_options": options}
+    monkeypatch.setattr("ensemble_plugins.engine.timing.speeds._LEAST_SECONDS", 0)
+    ensemble_plugins.train(config, work_dir="timed", **settings)
+    said = capsys.readouterr().err
+    assert said.index("This takes about") < said.index("train timed")
+    assert "left in all" in said
+    monkeypatch.setattr(budget, "can_forecast", lambda run: False)
+    ensemble_plugins.train(config, work_dir="plain", **settings)
+    torch.testing.assert_close(weights("timed"), weights("plain"), rtol=0, atol=0)
+
+
+def test_the_total_of_a_comparison_covers_every_run(cli, plain, a_minute_a_step, capsys):
+    options = {"baseline.model.label_smoothing": 0.1, "baseline.train_cfg.max_epochs": 1}
+    ensemble_plugins.compare(plain[0], data="data", work_dir="run", seeds=2, cfg_options=options)
+    said = capsys.readouterr().err
+    steps = sum(map(int, re.findall(r"train \S+/seed\d: (\d+)/\1", said)))
+    hours, minutes = map(int, re.search(r"This takes about (\d+):(\d+):", said).groups())
+    assert 60 * hours + minutes == steps > 0
+
+
+def test_a_limit_shrinks_all_arms_alike_and_the_same_command_reuses_them(
+    cli, plain, a_minute_a_step, monkeypatch
+):
+    options = "train_cfg.max_epochs=20", "baseline.model.label_smoothing=0.1"
+    command = "compare", *plain, "--work-dir", "run", "--seeds", 1, "--time", "31m"
+    cli(*command, "--cfg-options", *options)
+    assert epochs("run/ensemble/seed0") == epochs("run/baseline/seed0") == 5  # of 3 steps each
+    before = Path("run/comparison.json").read_text()
+    monkeypatch.setattr(forecast, "measure_speeds", None)
+    cli(*command, "--cfg-options", *options)
+    assert Path("run/comparison.json").read_text() == before
+
+
+def test_a_run_that_fits_keeps_its_schedule(cli, plain, a_minute_a_step):
+    cli("train", *plain, "--work-dir", "run", "--time", "1h30m")
+    assert epochs("run") == 2
+    assert json.loads(Path("run/budget.json").read_text())["max_seconds"] == 5400
+
+
+def test_a_limit_below_one_epoch_is_refused_with_the_time_needed(cli, plain, a_minute_a_step):
+    assert "one epoch takes about 0:03:" in cli.error("train", *plain, "--time", "1m")
+
+
+@pytest.mark.parametrize("text", ["30", "soon", "0m"])
+def test_a_time_needs_a_unit(cli, plain, text):
+    assert "as in 30m" in cli.error("train", *plain, "--time", text)
+
+
+def test_a_terminal_shows_one_bar_for_all_the_work(monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    with progress.whole_command():
+        (command := progress.current_command()).expect(600)
+        for title in ("first", "second"):
+            list(progress.track(range(3), title, 3))
+        (task,) = command.bar.tasks
+        assert task.description.startswith("second 3/3")
+        assert task.percentage < 50
