@@ -1,7 +1,7 @@
 """Faster training on a CPU, for two kinds of convolution on which torch takes most of a step.
 
-A 3 x 3 convolution on a map of 4 x 4 or less runs as a matrix product. A depthwise one runs in
-float32 under bfloat16, where its gradient has a fast kernel only at 3 x 3 with a stride of 1.
+A 3 x 3 convolution on a map of 4 x 4 or less runs as a matrix product. A depthwise one gets
+its gradients by other routes under bfloat16, which has fast kernels only for 3 x 3 at stride 1.
 """
 
 from functools import partial
@@ -53,12 +53,39 @@ def _on_small_maps(layer: nn.Conv2d, maps: Tensor, weight: Tensor, bias: None) -
     return _Product.apply(maps, weight, layer.stride[0])
 
 
-def _in_float32(layer: nn.Conv2d, maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+class _Depthwise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, maps: Tensor, weight: Tensor, stride: int, padding: int) -> Tensor:
+        ctx.save_for_backward(maps, weight)
+        ctx.stride, ctx.padding = stride, padding
+        return F.conv2d(maps, weight.to(maps.dtype), None, stride, padding, 1, len(weight))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        (maps, weight), stride, padding = ctx.saved_tensors, ctx.stride, ctx.padding
+        (batch, channels, *size), side = maps.shape, weight.shape[-1]
+        gradient = gradients[0].contiguous(memory_format=torch.channels_last)
+        tensors = [
+            t.to(maps.dtype if stride == 1 else torch.float32) for t in (gradient, maps, weight)
+        ]
+        form = None, [stride] * 2, [padding] * 2, [1, 1], False, [0, 0], channels
+        of_maps, of_weight, _ = torch.ops.aten.convolution_backward(
+            *tensors, *form, [True, side <= 3, False]
+        )
+        if side > 3:  # each map, convolved with its own gradient
+            planes = maps.permute(2, 3, 0, 1).reshape(1, *size, -1).permute(0, 3, 1, 2)
+            kernels = gradient.reshape(-1, 1, *gradient.shape[2:])
+            each = F.conv2d(planes, kernels, None, 1, padding, stride, batch * channels)
+            of_weight = each[0, :, :side, :side].float().reshape(batch, *weight.shape).sum(0)
+        return of_maps.to(maps.dtype), of_weight, None, None
+
+
+def _depthwise(layer: nn.Conv2d, maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not (_trains_on_cpu(maps) and torch.is_autocast_enabled("cpu")):
         return nn.Conv2d._conv_forward(layer, maps, weight, bias)
-    with torch.autocast("cpu", enabled=False):
-        result = nn.Conv2d._conv_forward(layer, maps.float(), weight, bias)
-    return result.to(torch.get_autocast_dtype("cpu"))
+    maps = maps.to(torch.get_autocast_dtype("cpu"))
+    result = _Depthwise.apply(maps, weight, layer.stride[0], layer.padding[0])
+    return result if bias is None else result + bias.to(result.dtype)[:, None, None]
 
 
 def _trains_on_cpu(maps: Tensor) -> bool:
@@ -67,9 +94,13 @@ def _trains_on_cpu(maps: Tensor) -> bool:
 
 def speed_up(layer: nn.Conv2d) -> None:
     """Give this one layer the faster form, if it has one. Inference is not affected."""
-    form = layer.kernel_size, layer.padding, layer.dilation, layer.padding_mode
-    is_plain = form == ((3, 3), (1, 1), (1, 1), "zeros") and len(set(layer.stride)) == 1
-    if is_plain and layer.groups == 1 and layer.bias is None:
+    sides = layer.kernel_size, layer.stride, layer.padding
+    if any(len(set(pair)) > 1 for pair in sides) or layer.dilation != (1, 1):
+        return
+    if layer.padding_mode != "zeros":
+        return
+    side, stride, padding = (pair[0] for pair in sides)
+    if (side, padding, layer.groups) == (3, 1, 1) and layer.bias is None:
         vars(layer)["_conv_forward"] = partial(_on_small_maps, layer)
-    elif 1 < layer.groups == layer.in_channels and not (is_plain and layer.stride[0] == 1):
-        vars(layer)["_conv_forward"] = partial(_in_float32, layer)
+    elif 1 < layer.groups == layer.in_channels == layer.out_channels and (side, stride) != (3, 1):
+        vars(layer)["_conv_forward"] = partial(_depthwise, layer)

@@ -21,9 +21,16 @@ def test_a_convolution_as_a_product_is_torchs(side, stride):
     torch.testing.assert_close(ours, results(layer, maps))
 
 
-def test_a_depthwise_convolution_computes_in_float32_under_bfloat16():
-    layer = channels_last(nn.Conv2d(4, 4, 5, 2, 2, groups=4))
-    maps = torch.randn(2, 4, 8, 8)
+@pytest.mark.parametrize(
+    ("kernel", "side", "stride", "padding"),
+    [(5, 2, 1, 2), (5, 8, 2, 2), (5, 9, 2, 0), (3, 7, 2, 1), (7, 6, 1, 3)],
+)
+def test_a_depthwise_convolution_in_bfloat16_is_torchs(kernel, side, stride, padding):
+    layer = nn.Conv2d(4, 4, kernel, stride, padding, groups=4)
+    maps = torch.randn(3, 4, side, side + 1, requires_grad=True)
     with torch.autocast("cpu", torch.bfloat16):
-        ours = layer(maps)
-    assert ours.equal(layer(maps).bfloat16())
+        output, gradients = results(channels_last(copy.deepcopy(layer)), maps)
+    assert "Depthwise" in output.grad_fn.next_functions[0][0].name()
+    wanted, wanted_gradients = results(layer, maps)
+    for ours, theirs in zip((output, *gradients), (wanted, *wanted_gradients), strict=True):
+        assert (ours - theirs).abs().max() < 0.03 * theirs.abs().max()
