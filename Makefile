@@ -3,7 +3,7 @@ PYTHON ?= python3
 EXTRA ?= cpu
 BIN := .venv/bin
 
-.PHONY: install demo lint test gpu
+.PHONY: install demo lint docs test gpu
 
 install: .venv/installed
 
@@ -26,7 +26,10 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+docs: install
+	$(BIN)/mkdocs build --strict
+
+test: lint docs
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # On a machine with a GPU: make gpu EXTRA=gpu CIFAR=folder

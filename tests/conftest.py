@@ -46,6 +46,7 @@ def _own_cache(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:  # XDG_CACHE_HOME would move timm's weights too
         patch.setattr(remembered, "user_cache_path", lambda *_, **__: folder)
+        patch.setattr("platformdirs.user_cache_path", lambda *_, **__: folder)
         yield
 
 

@@ -106,6 +106,21 @@ def embedder(base_loss, loss):
     return runners_model(TimmEmbedder("test_resnet", 4, 32, {"type": base_loss}, **options))
 
 
+def taught_ranks_stay_alike():
+    """Each rank centres its own batch. One has no labels here, and the teacher fades."""
+    teachers = [timm.create_model("test_convnext")]
+    model = wrap(
+        timm.create_model("test_resnet", num_classes=4), teachers=teachers, teacher_steps=1
+    )
+    labels = LABELS.masked_fill(torch.arange(16) >= 8, -1)
+    two_steps(
+        EnsembleTask(model).prepare_distributed(), own(torch.randn(16, 3, 32, 32)), own(labels)
+    )
+    weights = [None, None]
+    dist.all_gather_object(weights, [*model.parameters()])
+    torch.testing.assert_close(*weights)
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     cases = {
@@ -122,5 +137,6 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     for name, case in cases.items():
         torch.testing.assert_close(next(case), expected[name], msg=f"{name}: {{}}".format)
+    taught_ranks_stay_alike()
     print("equal")
     dist.destroy_process_group()

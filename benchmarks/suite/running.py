@@ -8,6 +8,7 @@ from typing import Any
 
 from mmengine import Config
 
+from benchmarks.suite import timm_distillation  # noqa: F401 - registers its hook
 from benchmarks.suite.manifest import Study
 from benchmarks.suite.splits import UNLABELLED
 from ensemble_plugins.api.jobs import job_named

@@ -4,8 +4,9 @@ A page marks one with ``<!-- KIND STUDY -->`` and ``<!-- end -->``, and KIND nam
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from itertools import takewhile
+from itertools import count, takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -16,6 +17,7 @@ from ensemble_plugins.engine.compare.statistics import paired_gain, share_kept
 _ROOT = Path(__file__).parents[2]
 PAGES = [_ROOT / "README.md", _ROOT / "docs/results.md"]
 _ACRONYMS = {"bccd": "BCCD", "cifar10": "CIFAR-10"}
+_TEACHERS = {"convnext_tiny.fb_in22k": "ConvNeXt-T", "vit_small_patch14_dinov2.lvd142m": "DINOv2-S"}
 Runs = dict[str, list[dict[str, Any]]]
 Rows = list[list[str]]
 
@@ -27,6 +29,10 @@ def _runs(study: Study, arm: str) -> Runs:
         name: [*takewhile(bool, (study.stored(name, arm, f"seed{seed}") or {} for seed in seeds))]
         for name in study.sets
     }
+    for name, own in runs.items():
+        trials = (study.stored(name, "choice", f"trial{number}") for number in count())
+        choosing = sum(trial["train_seconds"] for trial in takewhile(bool, trials) if trial)
+        own[:] = [run | {"train_seconds": run["train_seconds"] + choosing} for run in own]
     finished = min((len(own) for own in runs.values() if own), default=0)
     return {name: own[:finished] for name, own in runs.items() if own}
 
@@ -38,7 +44,7 @@ def _arms(study: Study) -> dict[str, Runs]:
 
 
 def _titles(study: Study) -> list[str]:
-    names = (name.removeprefix("unseen_") for name in study.sets)
+    names = (name.rpartition("_")[2] for name in study.sets)
     return [_ACRONYMS.get(name, name.capitalize()) for name in names]
 
 
@@ -71,7 +77,8 @@ def _gain(metric: str, ours: Runs, theirs: Runs) -> str:
 def _cost(key: str, runs: Runs, single: Runs) -> str:
     # The least over the seeds, since other work on a machine only ever adds time.
     ours, theirs = ([min(run[key] for run in a[name]) for name in runs] for a in (runs, single))
-    return f"{sum(ours) / sum(theirs):.2f}\N{MULTIPLICATION SIGN}"
+    ratio = sum(ours) / sum(theirs)
+    return f"{ratio:.{2 if ratio < 10 else 0}f}\N{MULTIPLICATION SIGN}"
 
 
 def _scores(study: Study, runs: Runs) -> list[str]:
@@ -102,8 +109,30 @@ def _table(study: Study, arms: dict[str, Runs]) -> Rows:
     return rows
 
 
+def _teacher_rows(study: Study, base: Runs) -> Rows:
+    """Each teacher's own score, and their committee's. One that got no weight is not in that."""
+    stored = {name: study.stored(name, "teachers", "scores") for name in base}
+    by_title: dict[str, Runs] = defaultdict(dict)
+    for name, scores in stored.items():
+        for each in scores["members"] if scores else ():
+            by_title[f"*teacher: {_TEACHERS.get(each['name'], each['name'])}*"][name] = [each]
+        if scores and scores["committee"]:
+            by_title["*ceiling: the committee of teachers*"][name] = [scores["committee"]]
+    rows = []
+    for title, runs in by_title.items():
+        lead = fmean(_by_seed(runs, study.metric)) - fmean(_by_seed(_on(base, runs), study.metric))
+        cost = _cost("flops", runs, base)
+        rows.append([title, "", *_scores(study, runs), f"{100 * lead:+.1f}", "", cost])
+    return rows
+
+
 def scores(study: Study) -> Rows:
     return _table(study, _arms(study))
+
+
+def taught(study: Study) -> Rows:
+    """The scores, and below them the teachers' own."""
+    return scores(study) + _teacher_rows(study, _arms(study)["baseline"])
 
 
 def headline(study: Study) -> Rows:
@@ -166,7 +195,7 @@ def calibration(study: Study) -> Rows:
 
 
 _KINDS: dict[str, Callable[[Study], Rows]] = {
-    kind.__name__: kind for kind in (scores, headline, gains, measures, calibration)
+    kind.__name__: kind for kind in (scores, taught, headline, gains, measures, calibration)
 }
 
 

@@ -21,6 +21,8 @@ class Lessons:
     unlabelled: list[Path]
     live: Sequence[Teacher] = ()
     """If given, these run on each batch in place of the stored vectors."""
+    strength: float = 1.0
+    """The factor on the loss of their vectors at the present step."""
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Lessons":
         return self  # a moving average of the student needs none of its own

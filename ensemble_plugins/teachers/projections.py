@@ -45,3 +45,14 @@ def teacher_loss(predicted: Sequence[Tensor], vectors: Sequence[Tensor]) -> Tens
         raise ValueError(f"expected teachers' vectors of the shapes {shapes[0]}, got {shapes[1]}")
     targets = [_centred(at_least_float32(each)) for each in vectors]
     return torch.stack([*map(vector_loss, predicted, targets)]).mean()
+
+
+def fading(step: int, steps: float | None) -> float:
+    """Return the factor on the teachers' loss, which falls from 1 to 0 over ``steps``.
+
+    A student that is held to its teachers to the end cannot learn what they do not know.
+
+    >>> [fading(step, 4) for step in (0, 1, 4, 9)], fading(9, None)
+    ([1.0, 0.75, 0.0, 0.0], 1.0)
+    """
+    return 1.0 if steps is None else 1 - step / steps if step < steps else 0.0

@@ -75,8 +75,9 @@ def test_a_user_of_one_host_needs_no_other(python, module, needs):
 @pytest.mark.parametrize("name", shipped_configs())
 def test_each_shipped_config_is_listed_and_differs_from_its_baseline(cli, name):
     config = load_config(name)
-    key = "merge" if name == "classification/ensemble_dinov2_small" else "model"  # a plain head
-    assert baseline_of(config).get(key) != config[key]
+    assert any(
+        baseline_of(config).get(key) != config.get(key) for key in ("model", "merge", "teachers")
+    )
     assert name in cli("configs")
 
 

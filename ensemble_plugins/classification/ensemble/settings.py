@@ -46,6 +46,8 @@ class Settings:
         teachers: frozen networks whose vectors the model learns to predict: timm names,
             checkpoints, exports, modules, or a ``Teachers``. They run on each batch.
         teacher_weight: the weight of that loss.
+        teacher_steps: the number of batches over which that weight falls to 0. Give about 80% of
+            your training's. By default it never falls, which harms where a teacher is weak.
         teacher_widths: in place of ``teachers``, the widths of vectors that you computed
             yourself, and give to the task as ``teacher_vectors``.
     """
@@ -71,6 +73,7 @@ class Settings:
     window_weight: float = 1.0
     teachers: Any = None
     teacher_weight: float = 8.0
+    teacher_steps: int | None = None
     teacher_widths: Sequence[int] = ()
 
     def __post_init__(self) -> None:
@@ -84,6 +87,8 @@ class Settings:
         check_choice("objective", self.objective, OBJECTIVES)
         check_choice("branch_init", self.branch_init, ("perturbed", "random", "copy"))
         check_weight("diversity_weight", self.weight_of_diversity)
+        if self.teacher_steps is not None:
+            check_count("teacher_steps", self.teacher_steps)
         weights = "ensemble_weight", "supervision_weight", "window_weight", "teacher_weight"
         for name in ("overlap", *weights, "temperature", "window_side"):
             check_weight(name, getattr(self, name))

@@ -16,7 +16,7 @@ from ensemble_plugins.classification.ensemble.head import (
 from ensemble_plugins.classification.ensemble.members import Terms
 from ensemble_plugins.classification.ensemble.settings import Settings
 from ensemble_plugins.core import objectives
-from ensemble_plugins.teachers.projections import teacher_loss
+from ensemble_plugins.teachers.projections import fading, teacher_loss
 
 STATE_VERSION = 1
 _PREFIX = "ensemble."
@@ -90,6 +90,7 @@ def ensemble_losses(
     target: Tensor,
     sample_ids: Tensor | None = None,
     teacher_vectors: Sequence[Tensor] | None = None,
+    strength: float = 1.0,
 ) -> dict[str, Tensor]:
     head, terms = head_of(model), run_for_terms(model, images)
     labelled = terms
@@ -102,11 +103,12 @@ def ensemble_losses(
     if terms.projected:
         if teacher_vectors is None and head.teachers is None:
             raise ValueError("this model has teacher_widths: pass teacher_vectors to the task")
-        vectors = (
-            head.teachers(images) if head.teachers and teacher_vectors is None else teacher_vectors
-        )
-        taught = teacher_loss(terms.projected, vectors or ())
-        losses["loss"] = losses["loss"] + head.settings.teacher_weight * taught
+        if teacher_vectors is None:  # once they have faded, the teachers need not run
+            teacher_vectors = (
+                head.teachers(images) if head.teachers and strength else terms.projected
+            )
+        taught = teacher_loss(terms.projected, teacher_vectors)
+        losses["loss"] = losses["loss"] + strength * head.settings.teacher_weight * taught
         losses["teachers"] = taught.detach()
     return {**losses, "output": terms.logits}
 
@@ -121,10 +123,11 @@ class EnsembleTask(ClassificationTask):
     """
 
     def __init__(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
-        head_of(model)
+        fades_over = head_of(model).settings.teacher_steps
         if len(args) < 3:
             kwargs.setdefault("device", next(model.parameters()).device)
         super().__init__(model, *args, **kwargs)
+        self.teacher_steps, self.steps = fades_over, 0
 
     def forward(
         self,
@@ -138,12 +141,14 @@ class EnsembleTask(ClassificationTask):
         Only bagging needs ``sample_ids``, a fixed number for each image. Only a model with
         ``teacher_widths`` needs ``teacher_vectors``.
         """
-        extras = sample_ids, teacher_vectors
+        extras = sample_ids, teacher_vectors, fading(self.steps, self.teacher_steps)
+        if self.teacher_steps is not None and self.trainable_module.training:
+            self.steps += 1
         return ensemble_losses(self.trainable_module, self.criterion, input, target, *extras)
 
     def get_task_state(self, module: nn.Module | None = None, ema: bool = False) -> dict[str, Any]:
         head = head_of(self.get_eval_model(module, ema))
-        return {"format_version": STATE_VERSION, "ensemble": head.state_dict()}
+        return {"format_version": STATE_VERSION, "ensemble": head.state_dict(), "steps": self.steps}
 
     def get_checkpoint_state(self, ema: bool = False, **kwargs: Any) -> dict[str, Any]:
         """Keep ``state_dict`` stock, so that timm's ``validate.py`` reads it without us."""
@@ -163,6 +168,7 @@ class EnsembleTask(ClassificationTask):
         strict: bool = True,
     ) -> None:
         task_state = task_state or self.get_task_state(ema=ema)  # a stock checkpoint has none
+        self.steps = task_state.get("steps", 0)
         super().load_checkpoint_state(
             {**ensemble_weights(task_state), **state_dict}, None, ema, strict
         )

@@ -142,9 +142,8 @@ class TimmClassifier(BaseModel):
             taught = [
                 inputs.new_zeros(len(inputs), w) if vectors is None else vectors for w in widths
             ]
-            losses = ensemble_losses(
-                self.network, self.criterion, inputs, labels, samples["index"], taught
-            )
+            extras = samples["index"], taught, self.lessons.strength if self.lessons else 1.0
+            losses = ensemble_losses(self.network, self.criterion, inputs, labels, *extras)
             logits = losses.pop("output")
         else:
             logits = self.network(inputs)

@@ -18,6 +18,7 @@ from ensemble_plugins.engine.runner.hooks.divergence import DivergenceHook
 from ensemble_plugins.engine.runner.hooks.ema import time_average_hook
 from ensemble_plugins.engine.runner.hooks.progress import ProgressHook
 from ensemble_plugins.engine.runner.hooks.saving import ResumableHook
+from ensemble_plugins.engine.runner.hooks.teaching import FadeTeachersHook
 from ensemble_plugins.engine.runner.hooks.validation import ValidationHook, validation_settings
 from ensemble_plugins.engine.runner.precision import optim_wrapper_type
 from ensemble_plugins.engine.runner.runner import QuietRunner
@@ -88,6 +89,7 @@ def build_trainer(run: Run, config: Config, folder: Path, title: str) -> Runner:
     with config_errors():
         if run.lessons:
             runner.take_lessons(run.lessons)
+            runner.register_hook(FadeTeachersHook(run.lessons, config))
         runner.train_loop  # noqa: B018
         runner.optim_wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
     return runner

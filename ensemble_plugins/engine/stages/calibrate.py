@@ -19,6 +19,7 @@ def _finished_on_all_data(run: Run, trained: Checkpoint) -> Checkpoint:
     """Add a few epochs with the validation images too. A low rate keeps the temperature true."""
     config = run.job.without_branches(run.config) if run.plan else run.config
     config = overridden(config, {"train_dataloader": {"dataset": {"split": "all"}}})
+    config = overridden(config, {"teaching": {"fade": 0}})
     config.optim_wrapper.optimizer.lr = _LAST_RATE * config.optim_wrapper.optimizer.lr
     run.job.configure(config, None)  # there may be more classes now
     last = train_model(run, "all_data", shortened(config, _LAST_LENGTH), trained)

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ensemble_plugins.engine.run import Run
+from ensemble_plugins.engine.runner.hooks.teaching import teaching_settings
 from ensemble_plugins.engine.teaching.lessons import (
     frozen_student,
     has_committee,
     lesson_images,
     load_teachers,
-    teaching_settings,
 )
 from ensemble_plugins.engine.teaching.vectors import seconds_to_pass
 

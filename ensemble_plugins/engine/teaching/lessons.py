@@ -12,10 +12,11 @@ from mmengine.registry import DATASETS
 from torch import Tensor
 
 from ensemble_plugins.core.checks import MAX_MEMBERS, check_count
-from ensemble_plugins.engine.config.editing import overridden, section
+from ensemble_plugins.engine.config.editing import overridden
 from ensemble_plugins.engine.config.errors import config_errors
 from ensemble_plugins.engine.data.trained_on import joined
 from ensemble_plugins.engine.run import Run
+from ensemble_plugins.engine.runner.hooks.teaching import teaching_settings
 from ensemble_plugins.engine.teaching.vectors import vectors_of
 from ensemble_plugins.engine.timm_job import TimmJob, timm_job
 from ensemble_plugins.io.copies import are_copies, signatures_of, without_near_copies
@@ -26,13 +27,8 @@ from ensemble_plugins.teachers.lessons import Lessons
 from ensemble_plugins.teachers.loading import LARGEST_SIDE, load_teacher, module_teacher
 from ensemble_plugins.teachers.teacher import Teacher
 
-_DEFAULTS = {"live": False, "size": None, "weight": None}
 _LEAST_SIDE = 160  # teachers lose much of their lead on smaller images
 _MOST_FITTED = 20_000
-
-
-def teaching_settings(config: Config) -> dict[str, Any]:
-    return section(config, "teaching", _DEFAULTS) or _DEFAULTS
 
 
 def load_teachers(config: Config) -> list[Teacher]:

@@ -1,10 +1,10 @@
 """Learning from frozen networks, as a pytorch-metric-learning loss."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ensemble_plugins.core.checks import MAX_MEMBERS, check_count, check_counts, check_weight
 from ensemble_plugins.core.diversity import at_least_float32
@@ -38,6 +38,17 @@ class TeacherLoss(CompositeLoss):
         self.sizes = check_counts("teacher_sizes", teacher_sizes, MAX_MEMBERS)
         self.projections = Projections(embedding_size, self.sizes)
         self.similarity_weight = similarity_weight
+        self._teachers: list[Callable[[Tensor], Sequence[Tensor]]] = []  # a list is no submodule
+        self._images: Tensor | None = None
+
+    def watch(self, trunk: nn.Module, teachers: Callable[[Tensor], Sequence[Tensor]]) -> Self:
+        """Run ``teachers`` on the trunk's last images, for a trainer that passes no ``ref_emb``."""
+        self._teachers = [teachers]
+        trunk.register_forward_pre_hook(self._keep_images)
+        return self
+
+    def _keep_images(self, trunk: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        self._images = inputs[0].detach()
 
     def forward(
         self,
@@ -47,6 +58,8 @@ class TeacherLoss(CompositeLoss):
         ref_emb: Tensor | Sequence[Tensor] | None = None,
         ref_labels: Tensor | None = None,
     ) -> Any:
+        if ref_emb is None and self._images is not None:
+            ref_emb = self._teachers[0](self._images)
         vectors = [ref_emb] if isinstance(ref_emb, Tensor) else list(ref_emb or ())
         wanted = [(len(embeddings), size) for size in self.sizes]
         if [tuple(each.shape) for each in vectors] != wanted:

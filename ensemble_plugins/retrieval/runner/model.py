@@ -147,7 +147,8 @@ class TimmEmbedder(BaseModel):
         if self.teacher_loss and self.lessons:
             targets, _ = self.lessons.for_batch(inputs, data_samples["path"], self.preprocessing)
             learnt = self.teacher_loss(vectors, ref_emb=joined_batch(targets))
-            loss, terms["teachers"] = loss + self.teacher_weight * learnt, learnt.detach()
+            loss = loss + self.lessons.strength * self.teacher_weight * learnt
+            terms["teachers"] = learnt.detach()
         elif self.teacher_loss:  # in a merge's student. DDP needs a gradient for every weight
             loss = loss + 0 * sum(parameter.sum() for parameter in self.teacher_loss.parameters())
         if taught := self.distillation:

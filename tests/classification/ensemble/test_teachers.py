@@ -101,3 +101,15 @@ def test_a_linear_probe_fits_every_member_and_changes_nothing_else(images):
     assert model.training
     assert changed == {"fc.weight", "fc.bias"}
     assert (member_outputs(model.eval(), images).members.argmax(2) == labels).all()
+
+
+def test_the_teachers_loss_fades_to_nothing_and_resumes_where_it_was(teacher, images):
+    model, labels = student(teachers=[teacher], teacher_steps=2), torch.arange(8) % 4
+    task = EnsembleTask(model)
+    first, state = task(images, labels), task.get_checkpoint_state()
+    (resumed := EnsembleTask(model)).load_checkpoint_state(state["state_dict"], state["task_state"])
+    second = resumed(images, labels)
+    model.ensemble.teachers.forward = None
+    third = resumed(images, labels)
+    added = [step["loss"] - third["loss"] for step in (first, second)]
+    torch.testing.assert_close(added, [8 * first["teachers"], 4 * first["teachers"]])

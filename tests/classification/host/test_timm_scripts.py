@@ -63,3 +63,14 @@ def test_the_stock_options_resume_validate_and_export(cli, python, train):
     cli("export", last, "export")
     exported = timm.create_model("local-dir:export", pretrained=True)
     torch.testing.assert_close(exported.state_dict(), second["state_dict_ema"])
+
+
+def test_a_teacher_reaches_the_weights_and_stays_out_of_the_checkpoint(python, train):
+    alone = train("alone", "--model ensemble_test_resnet")
+    teacher = "teachers=out/alone/last.pth.tar teacher_steps=3"
+    taught = train("taught", f"--model ensemble_test_resnet --model-ema --model-kwargs {teacher}")
+    assert taught["state_dict"].keys() == alone["state_dict"].keys()
+    assert not torch.allclose(*(run["state_dict"]["conv1.0.weight"] for run in (alone, taught)))
+    assert taught["task_state"]["steps"] == 3
+    arguments = f"{DATA} --model test_resnet --checkpoint out/taught/last.pth.tar".split()
+    assert '"top1"' in python(CHECKOUT / "validate.py", *arguments).stdout

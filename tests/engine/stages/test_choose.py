@@ -27,7 +27,7 @@ amp = False
 @pytest.fixture
 def short(cli, tmp_path, write_classes, request):
     write_classes(tmp_path / "data", classes=8)
-    base = request.config.rootpath / "configs/retrieval/bier_resnet18.py"
+    base = request.config.rootpath / "configs/retrieval/ablations/averaged_resnet18.py"
     Path("short.py").write_text(CONFIG.format(base=str(base)))
     few = "model.trained_blocks=1", "model.pooling=auto", "model.initialisation=whiten"
     return "short.py", "--data", "data", "--cfg-options", *few, "model.base_loss.alpha=3"

@@ -47,7 +47,7 @@ class Row(nn.Module):
 @pytest.fixture
 def marked(cli, tmp_path, monkeypatch):
     """Write the data, and let ``wise`` and ``blind`` name teachers."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda *_: tmp_path / "cache")
     rows, load = {"wise": 0, "blind": 9}, lessons.load_teacher
 
     def named(name, *rest):
