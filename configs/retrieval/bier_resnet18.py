@@ -1,9 +1,11 @@
 """The default: boosted members at three depths of a shortened ResNet-18, or of any --model."""
 
-_base_ = ["./ablations/averaged_resnet18.py", "../_base_/teachers.py"]
+_base_ = "./ablations/averaged_resnet18.py"
 
 merge = None
 calibrate = True
+# On labelled images alone, teachers earn an embedding nothing.
+teaching = dict(for_unlabelled=["convnext_tiny.fb_in22k", "vit_small_patch14_dinov2.lvd142m"])
 optim_wrapper = dict(
     optimizer=dict(lr="auto"), paramwise_cfg=dict(custom_keys=dict(teacher_loss=dict(lr_mult=3)))
 )

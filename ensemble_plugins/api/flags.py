@@ -8,9 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import pytimeparse2
+from mmengine import Config
+from mmengine.registry import DATASETS
 
 from ensemble_plugins.engine.config.editing import overridden
+from ensemble_plugins.engine.config.errors import config_errors
+from ensemble_plugins.engine.data.selection import in_scope
 from ensemble_plugins.engine.run import Run
+from ensemble_plugins.engine.runner.hooks.teaching import teaching_settings
+
+
+def _has_unlabelled_rows(config: Config) -> bool:
+    with config_errors(), in_scope(config):
+        return bool(getattr(DATASETS.build(config.train_dataloader.dataset), "unlabelled", None))
 
 
 def with_models(
@@ -30,6 +40,9 @@ def with_models(
         if not Path(unlabelled).exists():
             raise FileNotFoundError(f"no images at {unlabelled}: check --unlabelled")
         config.unlabelled = str(Path(unlabelled).resolve())
+    spare = teaching_settings(config)["for_unlabelled"]
+    if spare and "teachers" not in config and (unlabelled or _has_unlabelled_rows(config)):
+        config.teachers = list(spare)
     return replace(run, config=config)
 
 

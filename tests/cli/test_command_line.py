@@ -1,3 +1,6 @@
+from graphlib import TopologicalSorter
+
+import grimp
 import pytest
 
 from ensemble_plugins.engine.config.editing import baseline_of
@@ -86,3 +89,11 @@ def test_doctor_lists_every_host(cli):
         line.split()[1]: line.split()[0] for line in cli("doctor").splitlines() if line[0] != " "
     }
     assert {states[host] for host in HOSTS} == {"ok"}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = grimp.build_graph(
+        "ensemble_plugins", exclude_type_checking_imports=True, cache_dir=None
+    )
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len([*TopologicalSorter(imports).static_order()]) > 100  # which raises at a circle

@@ -73,7 +73,7 @@ class TimmEmbedder(BaseModel):
         freeze_statistics: bool | None = None,
         preprocessing: dict[str, Any] | None = None,
         teacher_widths: list[int] | None = None,
-        teacher_weight: float = 1.0,
+        teacher_weight: float = 4.0,
         probe_layouts: bool = True,
     ) -> None:
         check_choice("initialisation", initialisation, INITIALISATIONS)

@@ -153,3 +153,10 @@ def test_the_rate_and_the_schedule_follow_the_model_and_the_data(marked):
     second = marked("second", options=options, seed=1)
     assert Checkpoint.read("second/final.pth").meta["iter"] == 9
     assert first["learning_rate"]["rate"] == second["learning_rate"]["rate"]
+
+
+def test_spare_teachers_come_only_with_unlabelled_images(marked):
+    write_marked(Path("more"), 4, 2, seed=9)
+    options = {"teaching.for_unlabelled": ["wise"]}
+    assert "teachers" not in marked("alone", options=options)
+    assert marked(options=options, unlabelled="more")["teachers"]["unlabelled_images"] == 8

@@ -11,7 +11,7 @@ from ensemble_plugins.engine.config.editing import section
 from ensemble_plugins.teachers.lessons import Lessons
 from ensemble_plugins.teachers.projections import fading
 
-_DEFAULTS = {"fade": 0.8, "live": False, "size": None, "weight": None}
+_DEFAULTS = {"fade": 0.8, "for_unlabelled": None, "live": False, "size": None, "weight": None}
 
 
 def teaching_settings(config: Config) -> dict[str, Any]:
