@@ -119,4 +119,4 @@ def whole_runs(bench: Bench) -> Rows:
 
         times = bench.race([partial(run, ours), partial(run, theirs)], warm_up=False)
     note = f"{epochs * (count // 32)} steps of 32 images at {size} px"
-    yield row("a whole `train` of ResNet-18", *times, note=note)
+    yield row("a whole `train` of ResNet-18", times[0], times[1], note=note)

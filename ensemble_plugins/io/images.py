@@ -120,7 +120,9 @@ def _deep_colours(path: Path) -> np.ndarray:
     """Return ``(height, width, 3)`` values as they are stored, turned only if Pillow turns them."""
     import cv2  # which mmengine brings
 
-    return cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)[..., 2::-1]
+    if (values := cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)) is None:
+        raise ValueError(f"cannot read the 16-bit colours of {path}: save it as PNG")
+    return values[..., 2::-1]
 
 
 def _to_bytes(values: np.ndarray, low: float, high: float) -> Image.Image:

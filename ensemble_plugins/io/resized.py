@@ -38,8 +38,8 @@ class Copies:
         key = repr((str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns, recipe))
         copy = os.path.join(self.folder, hashlib.sha256(key.encode()).hexdigest())
         with suppress(OSError), open(copy, "rb") as file:
-            (image := Image.open(file, formats=["PPM"])).load()
-            return image
+            (kept := Image.open(file, formats=["PPM"])).load()
+            return kept
         started, image = time.thread_time(), make()
         price = _SECONDS_TO_OPEN + image.width * image.height / _PIXELS_A_SECOND
         if time.thread_time() - started > price:

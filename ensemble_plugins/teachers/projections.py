@@ -32,7 +32,7 @@ class Projections(nn.ModuleList):
         """``features`` is ``(samples, width)``. A sample is an image, or a place in a map."""
         features = _centred(at_least_float32(features))
         features = features * (features.square().mean(0) + 1e-5).rsqrt()
-        return [layer(features.to(layer.weight.dtype)) for layer in self]
+        return [layer(features.to(layer.get_parameter("weight").dtype)) for layer in self]
 
 
 def teacher_loss(predicted: Sequence[Tensor], vectors: Sequence[Tensor]) -> Tensor:

@@ -103,9 +103,8 @@ class SplitDataset(BaseDetDataset):
 
     def filter_data(self) -> list[dict[str, Any]]:
         """Check the records, which mmengine has just loaded."""
-        records = self.data_list = [
-            r for r in self.data_list if r["img_path"] not in self.leave_out
-        ]
+        loaded: list[dict[str, Any]] = vars(self)["data_list"]
+        records = self.data_list = [r for r in loaded if r["img_path"] not in self.leave_out]
         check_placed(records)
         for record in records:
             _cut_at_edges(record)

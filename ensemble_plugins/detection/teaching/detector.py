@@ -37,6 +37,7 @@ class TaughtDetector(BaseDetector):
     """
 
     student: Any
+    projections: Any
 
     def __init__(
         self,
@@ -54,7 +55,7 @@ class TaughtDetector(BaseDetector):
             raise ValueError(f"{student.get('type')} has no backbone for teachers to teach")
         super().__init__()
         shared = "_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"
-        vars(self).update({name: vars(detector)[name] for name in shared}, student=detector)
+        self.__dict__.update({name: vars(detector)[name] for name in shared}, student=detector)
         self.teacher_weight, self.taught_share = teacher_weight, taught_share
         self.teachers: Teachers | None = None
         if sources := [teachers] if isinstance(teachers, str) else teachers:

@@ -83,7 +83,7 @@ class PatchMaps(TeacherMaps):
         super().__init__()
         self.network, self.patch = network, None
         self.size = size if network.pretrained_cfg.get("fixed_input_size") else None
-        embed = getattr(network, "patch_embed", None)
+        embed: Any = getattr(network, "patch_embed", None)
         if hasattr(network, "dynamic_img_size") and type(embed) is PatchEmbed:
             # This is what timm's dynamic_img_size=True does, which only a constructor takes.
             network.dynamic_img_size, self.patch = True, embed.patch_size
@@ -122,8 +122,8 @@ class NeckMaps(TeacherMaps):
 
     def distance(self, predicted: Tensor, target: Tensor) -> Tensor:
         """1 minus each channel's correlation, which is half the squared error of its z-scores."""
-        centred = (each - each.mean(0) for each in (predicted, target))
-        return 1 - F.cosine_similarity(*centred, dim=0, eps=1e-4).mean()
+        ours, theirs = (each - each.mean(0) for each in (predicted, target))
+        return 1 - F.cosine_similarity(ours, theirs, dim=0, eps=1e-4).mean()
 
 
 def detector_at(source: str) -> Checkpoint | None:

@@ -27,10 +27,8 @@ def with_epochs(config: Config) -> Config:
     """Return the config with enough epochs for ``passes`` over the images, within its steps."""
     if config.train_cfg.get("max_epochs") != "auto":
         return config
-    settings, loader = (
-        section(config, "auto_epochs", _DEFAULTS) or _DEFAULTS,
-        config.train_dataloader,
-    )
+    settings = section(config, "auto_epochs", _DEFAULTS) or _DEFAULTS
+    loader = config.train_dataloader
     for key, value in settings.items():
         check_count(f"auto_epochs.{key}", value)
     dataset = DATASETS.build(loader.dataset)
@@ -39,8 +37,8 @@ def with_epochs(config: Config) -> Config:
         images += len(getattr(dataset, "unlabelled", ()))
         images += len(expand_images([Path(config.unlabelled)])) if config.get("unlabelled") else 0
     batch = loader.batch_size * get_world_size()
-    steps = min(
-        max(settings["passes"] * images / batch, settings["min_steps"]), settings["max_steps"]
-    )
+    # Unlabelled images take up to half of a batch, and the labelled ones must not get less time.
+    least = settings["min_steps"] * (2 if images > len(dataset) else 1)
+    steps = min(max(settings["passes"] * images / batch, least), settings["max_steps"])
     an_epoch = max(1, loader.sampler.get("images", images) // batch)
     return overridden(config, {"train_cfg": {"max_epochs": max(1, round(steps / an_epoch))}})

@@ -81,15 +81,11 @@ def kept_apart(job: Job, config: Config, splits: Splits) -> Splits:
     """
     splits = _unseen_by_sources(config, splits)
     with in_scope(config):
-        train, tested, validated = (
-            loader and Contents(loader)
-            for loader in (
-                splits.train,
-                *(p and p.loader for p in (splits.test, splits.validation)),
-            )
+        train = Contents(splits.train)
+        tested, validated = (
+            Contents(p.loader) if p else None for p in (splits.test, splits.validation)
         )
-    assert train
-    found = train.copies_of(joined(part and part.signatures for part in (tested, validated)))
+    found = train.copies_of(joined(p.signatures if p else None for p in (tested, validated)))
     if len(found) and found.all():
         raise ValueError(
             f"every training image, such as {train.paths[0]}, is a copy of one that is held out: "

@@ -80,7 +80,7 @@ def _test(run: Run, part: Part, trained: Checkpoint) -> dict[str, Any]:
 def evaluate(run: Run, trained: Checkpoint) -> Checkpoint:
     """Write ``metrics.json``, which marks the run as finished, and add it to the ``meta``."""
     metrics = _test(run, run.splits.test, trained) if run.splits and run.splits.test else {}
-    metrics |= _costs_and_history(run.job, trained) | run.notes
+    metrics |= _costs_and_history(run.job, trained) | dict(run.notes)
     if before := sum(note["seconds"] for note in run.notes.values()):
         metrics["train_seconds"] = round(metrics["train_seconds"] + before, 2)
     if is_main_process():

@@ -1,5 +1,6 @@
 """What a run's teachers will cost, for the forecast of its time."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,7 +36,7 @@ def teaching_costs(run: Run, datasets: Mapping[str, Any], scores_teachers: bool)
     classes, paths = datasets["train"].metainfo["classes"], labelled + unlabelled + tested
     each_run = _EACH_TEACHER * len(teachers)
     passes = [seconds_to_pass(run, t, paths, with_logits=t.classes == classes) for t in teachers]
-    each_image, once = map(sum, zip(*passes, strict=True))
+    each_image, once = map(math.fsum, zip(*passes, strict=True))
     once += seconds_to_pass(run, student, labelled)[1] + each_run * scores_teachers
     is_live = teaching_settings(run.config)["live"]
     return TeachingCosts(once, each_run, each_image * is_live, unlabelled)

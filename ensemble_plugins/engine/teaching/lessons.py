@@ -121,7 +121,9 @@ def consult_teachers(run: Run) -> Run:
         say("No teacher is better than the student on these images, so it trains without them")
         return run
     config = overridden(run.config, {})
-    run.job.add_projections(config, WIDTH, teaching_settings(config)["weight"])
+    timm_job(run.job, "a committee").add_projections(
+        config, WIDTH, teaching_settings(config)["weight"]
+    )
     assert run.splits is not None
     seen = joined([run.splits.trained_on, signatures_of(lessons.unlabelled)])
     return replace(run, config=config, lessons=lessons, splits=replace(run.splits, trained_on=seen))

@@ -31,7 +31,8 @@ def cut_images(samples: list[Sample], part: str, share: float) -> Halves:
     """Hold out about ``share`` of each class. A group, or a set of near copies, stays together."""
     if not share:
         return list(samples), []
-    groups, loose = {}, [sample for sample in samples if not sample.group]
+    groups: dict[Path, str] = {}
+    loose = [sample for sample in samples if not sample.group]
     inspect_images([sample.path for sample in loose])  # under one progress bar
     for members in _by_class(loose).values():
         paths = [sample.path for sample in members]

@@ -38,7 +38,7 @@ class Encoder:
         inputs = self.scale(torch.stack([*in_threads(self._prepare, images)]))
         with self._running, torch.autocast(self.device.type, enabled=False):
             vectors = self.network(inputs).cpu().numpy()
-        for row in np.flatnonzero(~np.isfinite(vectors).all(1)):
+        for row in np.flatnonzero(~np.isfinite(vectors).all(1)).tolist():
             name = images[row] if isinstance(images[row], Path) else "an image"
             raise ValueError(
                 f"{self.embedding.path} gives NaN or infinity for {name}: "

@@ -46,9 +46,12 @@ class RetrievalMetric(BaseMetric):
         for query in asked[:: -(-len(asked) // _SHOWN)]:
             scores = (vectors @ vectors[query]).masked_fill(~gallery, -torch.inf)
             scores[query] = -torch.inf
-            best, rows = scores.topk(min(_SHOWN, int(scores.isfinite().sum())))
+            best, nearest = scores.topk(min(_SHOWN, int(scores.isfinite().sum())))
             found = zip(
-                rows.tolist(), best.tolist(), (labels[rows] == labels[query]).tolist(), strict=True
+                nearest.tolist(),
+                best.tolist(),
+                (labels[nearest] == labels[query]).tolist(),
+                strict=True,
             )
             hits = [{"path": paths[i], "score": score, "correct": hit} for i, score, hit in found]
             self.details.append({"path": paths[query], "neighbours": hits})
