@@ -1,16 +1,29 @@
 import json
 import re
 import shlex
+from importlib import import_module
 from pathlib import Path
 
 import pytest
+import timm
+import torch
 
+import ensemble_plugins
+from ensemble_plugins import classification, retrieval
 from ensemble_plugins.cli.parser import build_parser
 from ensemble_plugins.engine.config.loading import load_config
 from ensemble_plugins.io.shipped import find_config
 
 ROOT = Path(__file__).parents[1]
 OPTIONAL = {"timm", "pytorch_metric_learning", "faiss", "mmengine", "mmcv", "mmdet", "optuna"}
+
+
+def offline(code):
+    """Put tiny untrained networks in the place of the pretrained ones, which must exist."""
+    teacher = r'"((?:convnext|vit)_[\w.]+)"'
+    assert all(timm.get_pretrained_cfg(name).has_weights for name in re.findall(teacher, code))
+    code = re.sub(teacher, 'timm.create_model("test_convnext")', code)
+    return code.replace("pretrained=True", "pretrained=False").replace("epochs = 24", "epochs = 2")
 
 
 @pytest.mark.parametrize(
@@ -21,14 +34,45 @@ OPTIONAL = {"timm", "pytorch_metric_learning", "faiss", "mmengine", "mmcv", "mmd
     ],
 )
 def test_the_first_snippet_trains_with_its_host_alone(python, snippets, page, trained, extra):
-    code = f"{snippets(page)[0]}print(next({trained}.parameters()).grad.any().item())"
+    code = f"{offline(snippets(page)[0])}print(next({trained}.parameters()).grad.any().item())"
     assert python(code, without=OPTIONAL - extra).stdout.endswith("True\n")
 
 
 def test_the_snippet_with_several_depths_trains_its_backbone(snippets):
     names = {}
-    exec("".join(snippets("retrieval.md")[:2]), names)
+    exec(offline("".join(snippets("retrieval.md")[:3])), names)
     assert next(names["trunk"].backbone.parameters()).grad.any()
+    assert next(names["taught"].parameters()).grad.any()
+    assert names["metric_loss"](names["embedder"](names["trunk"](names["images"])), names["labels"])
+
+
+def test_the_state_dict_of_the_timm_snippet_exports_and_predicts(cli, snippets):
+    exec(offline(snippets("timm.md")[0]), names := {})
+    torch.save(names["model"].state_dict(), "weights.pth")
+    ensemble_plugins.export("weights.pth", "exported", model="resnet18")
+    exported, images = timm.create_model("local-dir:exported", pretrained=True), names["images"]
+    torch.testing.assert_close(exported.eval()(images), names["plain"].eval()(images))
+
+
+def test_the_readmes_lines_train_each_host(snippets, tmp_path):
+    *loops, detector = snippets("../README.md")
+    for code, host in zip(loops, (classification, retrieval), strict=True):
+        network = timm.create_model("test_resnet", num_classes=4)
+        names = {"timm": timm, "model": network, "backbone": network, "base_loss": None}
+        names |= {"images": torch.randn(8, 3, 32, 32), "labels": torch.arange(8) % 4}
+        exec(offline(code), names := names | {name: getattr(host, name) for name in host.__all__})
+        names["loss"].backward()
+        assert next(network.parameters()).grad.any()
+    config = load_config(str(config_with(tmp_path, "detection/demo", [detector])))
+    assert (config.model.type, config.model.teachers) == ("TaughtDetector", config.teachers)
+
+
+def test_the_reference_has_every_public_name():
+    listed = set(re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE))
+    parts = "", ".classification", ".retrieval", ".detection", ".scoring"
+    packages = [import_module(f"ensemble_plugins{part}") for part in parts]
+    public = {f"{package.__name__}.{name}" for package in packages for name in package.__all__}
+    assert listed == public - {"ensemble_plugins.__version__"}
 
 
 def test_the_merging_snippet_trains_its_student_with_timm_alone(python, snippets):
@@ -93,7 +137,7 @@ def command_lines(page):
 
 
 def test_every_command_line_parses_and_its_config_takes_its_options():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
     lines = [build_parser().parse_args(line) for page in pages for line in command_lines(page)]
     assert len(lines) > 20
     for args in lines:

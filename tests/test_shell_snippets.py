@@ -7,9 +7,12 @@ import shlex
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import metadata
 from pathlib import Path
 
 import pytest
+import timm
+import torch
 from PIL import Image
 
 from benchmarks.suite import __main__ as suite
@@ -17,11 +20,15 @@ from benchmarks.suite.manifest import RESULTS
 
 ROOT = Path(__file__).parents[1]
 LOADERS = "train_dataloader", "test_dataloader"
-BLOCKS = [
-    (page.name, block.replace("\\\n", " "))
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    for block in re.findall(r"```sh\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-]
+
+
+def blocks(page):
+    return re.findall(r"```sh\n(.*?)```", page.read_text("utf-8").replace("\\\n", " "), re.DOTALL)
+
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCKS = [(page.name, block) for page in PAGES for block in blocks(page)]
+BLOCKS += [(page.name, "".join(blocks(page))) for page in sorted(ROOT.glob("docs/tutorials/*.md"))]
 ONE_EPOCH = "train_cfg.max_epochs=1"
 IMAGES = " ".join(f"{each}.dataset.size=32 {each}.num_workers=0" for each in LOADERS)
 IMAGES += f" model.name=test_resnet model.pretrained=False {ONE_EPOCH}"
@@ -34,14 +41,15 @@ WINDOWS = (
     "train_dataloader.dataset.random_negatives=20 train_dataloader.dataset.min_face=24 "
     f"model.test_cfg.score_thr=1 model.test_cfg.scales_per_octave=1 {ONE_EPOCH}"
 )
+EMBEDDING = "choose=None model.trained_blocks=None train_dataloader.sampler.images=120"
 SHORT = {
     "classification/demo": f"{ONE_EPOCH} merge=None",
-    "classification/ensemble_resnet18": f"{IMAGES} train_dataloader.batch_size=8",
-    "retrieval/bier_resnet18": f"{IMAGES} choose=None merge=None model.trained_blocks=None",
+    "classification/ensemble_resnet18": f"{IMAGES} train_dataloader.batch_size=8 teachers=None",
+    "retrieval/bier_resnet18": f"{IMAGES} {EMBEDDING}",
     "detection/acf_demo": WINDOWS,
     "detection/acf_grid_fddb": f"{WINDOWS} test_cfg.shares=[]",
     "detection/grid_retinanet_coco": f"{BOXES} train_dataloader.dataset.pipeline.2.scale=(64,64)",
-    "detection/taught_retinanet": BOXES,
+    "detection/taught_retinanet": f"{BOXES} teachers=None",
 }
 XML = """<annotation><object><name>cell</name>
 <bndbox><xmin>4</xmin><ymin>4</ymin><xmax>24</xmax><ymax>24</ymax></bndbox></object></annotation>"""
@@ -60,11 +68,12 @@ class Shell:
 
     def shortened(self, words):
         options = next((SHORT[word].split() for word in words if word in SHORT), [])
+        if "--model" in words and options:
+            words = [*words]
+            words[words.index("--model") + 1] = "test_resnet"
         if "compare" in words:
             words = [*words, "--seeds", "1", *["--tune", "1"] * ("--tune" in words)]
-        if options and "--cfg-options" not in words:
-            options.insert(0, "--cfg-options")
-        return [*words, *options]
+        return [*words, *["--cfg-options"] * bool(options), *options]
 
     def run(self):
         """Run every line, and return what the last one printed."""
@@ -81,6 +90,29 @@ class Shell:
 @scene("srun")
 def slurm(shell):
     pytest.skip("needs a Slurm cluster")
+
+
+@scene("pip install")
+def installing(shell):
+    (extra,) = re.findall(r"\[(\w+)]", shell.lines[0][-1])
+    assert extra in metadata("ensemble-plugins").get_all("Provides-Extra")
+
+
+@scene("git clone")
+def tutorial(shell):
+    """A few made-up images take the place of the download, at the paths that the page names."""
+    del shell.lines[0]
+    photo = next(Path(word) for word in shell.lines[-1] if word.endswith(".jpg"))
+    if photo.parts[0] == "bccd":
+        write_boxes(shell, "bccd/BCCD")
+    else:
+        is_search = "search" in shell.lines[-1]
+        data = "groceries/dataset" + "/train/Packages" * is_search
+        shell.fixture("write_classes")(Path(data), classes=12 if is_search else 3, images=8)
+    first = min(Path(photo.parts[0]).rglob("*.png"))
+    for words in shell.lines:
+        words[:] = [str(first) if word == str(photo) else word for word in words]
+    assert first.name in shell.run()
 
 
 @scene("make ")
@@ -128,6 +160,7 @@ def committed_scores(shell):
     """Every run is recalled, which holds only while the scores are of today's recipes."""
     patch = shell.fixture("monkeypatch")
     patch.setattr(suite, "SPLITS", {})
+    patch.setattr(suite, "PICTURE", Path("gain.png"))
     patch.setattr(suite, "keep_freed_memory", lambda: None)
     patch.setattr(suite, "PAGES", [Path(shutil.copy(page, ".")) for page in suite.PAGES])
     patch.setattr("ensemble_plugins.engine.compare.runs.train", None)
@@ -212,6 +245,30 @@ def fine_tuning(shell):
     for arm, is_taught in ("ensemble", True), ("baseline", False):
         log = next(Path("work_dirs").rglob(f"{arm}/seed0/*/*.log")).read_text("utf-8")
         assert ("loss_teachers" in log) == is_taught
+
+
+@scene("--model mobilenet")
+def taught_classifier(shell):
+    shell.fixture("tiny")("big")
+    Path("data").rename("my_photos")
+    Path("more_photos").mkdir()
+    Image.effect_noise((32, 32), 50).save("more_photos/a.png")
+    assert json.loads(shell.run())["teachers"]["unlabelled_images"] == 1
+
+
+@scene("--format csv")
+def predictions(shell):
+    shell.fixture("tiny")()
+    shell.photos("new_photos")
+    assert json.loads(shell.run())["largest_difference"]["onnx"] < 1e-4
+
+
+@scene("weights.pth")
+def own_weights(shell):
+    shell.photos("photos")
+    torch.save(timm.create_model("resnet18", num_classes=2).state_dict(), "weights.pth")
+    Path("classes.txt").write_text("cat\ndog\n")
+    assert json.loads(shell.run())["label"] in ("cat", "dog")
 
 
 @scene("more_photos")

@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.suite.manifest import MANIFEST, RESULTS, read_manifest
+from benchmarks.suite.picture import PICTURE, draw_gains
 from benchmarks.suite.running import run_study
 from benchmarks.suite.splits import LABELLED, SPLITS, write_splits
 from benchmarks.suite.tables import PAGES, with_tables
@@ -32,6 +33,7 @@ def main() -> None:
     if args.command == "tables":
         for page in PAGES:
             page.write_text(with_tables(page.read_text("utf-8"), read_manifest()), "utf-8")
+        draw_gains(read_manifest(), PICTURE)
         return
     studies, device = read_manifest(args.manifest, args.results), choose_device(args.device)
     if args.study not in studies:

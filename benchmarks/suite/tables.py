@@ -126,6 +126,12 @@ def _teacher_rows(study: Study, base: Runs) -> Rows:
     return rows
 
 
+def mean_scores(study: Study, arm: str) -> dict[str, float]:
+    """Return an arm's mean on each set, in points."""
+    runs, titles = _runs(study, arm), dict(zip(study.sets, _titles(study), strict=True))
+    return {titles[name]: 100 * fmean(r[study.metric] for r in own) for name, own in runs.items()}
+
+
 def scores(study: Study) -> Rows:
     return _table(study, _arms(study))
 
