@@ -117,7 +117,12 @@ def _face_row(bench: Bench, path: Path, yunet: Any, frames: list[np.ndarray]) ->
 
     def pyramid() -> None:
         image = torch.from_numpy(next(turns[2])).permute(2, 0, 1).to(bench.device)
-        Pyramid(ChannelSampler(image), 60, detector.search.scales_per_octave)
+        Pyramid(
+            ChannelSampler(image),
+            60,
+            detector.search.scales_per_octave,
+            detector.search.exact_every,
+        )
 
     contenders = [detect, lambda: yunet.detect(next(turns[1]))]
     if is_acf := isinstance(detector, ACFDetector):

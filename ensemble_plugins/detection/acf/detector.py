@@ -11,12 +11,9 @@ from torch import Tensor
 
 from ensemble_plugins.core.checks import check_count, check_weight
 from ensemble_plugins.detection.acf import shapes
-from ensemble_plugins.detection.acf.channels import FACE, WINDOW, ChannelSampler
+from ensemble_plugins.detection.acf.channels import ChannelSampler
 from ensemble_plugins.detection.acf.loss import WindowLoss
 from ensemble_plugins.detection.acf.pyramid import Pyramid
-
-_REACH = 1  # cells by which a window may move when it changes scale
-_LENIENCE = 0.0
 
 
 @dataclass(frozen=True)
@@ -25,7 +22,7 @@ class Search:
 
     min_face: float = 60
     scales_per_octave: int = 8
-    coarse_to_fine: bool = False
+    exact_every: int = 1
     score_thr: float = 0.3
     nms_pre: int = 2000
     nms_overlap: float = 0.3
@@ -38,6 +35,7 @@ class Search:
         if self.min_face < 8:
             raise ValueError(f"test_cfg.min_face must be at least 8 px, got {self.min_face!r}")
         check_count("test_cfg.scales_per_octave", self.scales_per_octave, 16)
+        check_count("test_cfg.exact_every", self.exact_every, 16)
         check_count("test_cfg.nms_pre", self.nms_pre)
         check_count("test_cfg.max_per_img", self.max_per_img)
 
@@ -100,57 +98,22 @@ class ACFDetector(BaseDetector):
             losses["loss_refiner"] = self.refiner.loss(_as_computed(batch["crops"]), batch["faces"])
         return losses
 
-    def _scores(self, channels: Tensor) -> Tensor:
-        fast = channels.is_cpu and torch.cpu._is_avx512_bf16_supported()
-        with torch.autocast("cpu", torch.bfloat16, enabled=fast and self.search.bfloat16):
-            return self._forward(channels)
-
     def scan(self, pyramid: Pyramid) -> Tensor:
         """Return the scores of the pyramid's windows, ``(templates, rows, columns)``."""
-        return self._scores(pyramid.canvas)[0]
-
-    def _kept(self, faces: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """Apply NMS to faces that are sorted best first."""
-        search = self.search
-        kept = shapes.suppress(shapes.to_boxes(faces), search.nms_overlap, search.max_per_img)
-        return faces[kept], scores[kept]
-
-    def _windows(self, pyramid: Pyramid, threshold: float) -> tuple[Tensor, Tensor]:
-        by_template = self.scan(pyramid)
-        scores = torch.sigmoid(by_template.amax(0) / 4)
-        rows, columns = pyramid.best(scores, threshold, self.search.nms_pre)
-        faces = pyramid.faces(rows, columns)
-        faces[:, 4] = self.bbox_head.rolls[by_template[:, rows, columns].argmax(0)]
-        return self._kept(faces, scores[rows, columns])
-
-    def _coarse_to_fine(self, image: ChannelSampler) -> tuple[Tensor, Tensor]:
-        """Scan every second scale, and the scales between only around what that finds."""
-        search, step = self.search, 2 ** (1 / self.search.scales_per_octave)
-        pyramid = Pyramid(image, step * search.min_face, search.scales_per_octave / 2)
-        faces, scores = self._windows(pyramid, search.score_thr - _LENIENCE)
-        if not len(faces):
-            return faces, scores
-        near = faces.repeat(2, 1)
-        near[: len(faces), 2:4] /= step
-        near[len(faces) :, 2:4] *= step
-        cells, span = 2 * near[:, 3] / FACE, 2 * _REACH + 1
-        places = torch.stack([near[:, 0], near[:, 1], cells, 0 * cells], 1).tolist()
-        patches = image.cut(places, WINDOW + 2 * _REACH, WINDOW + 2 * _REACH)
-        best, where = self._scores(patches).flatten(1).max(1)
-        near[:, 0] += cells * (where % span - _REACH)
-        near[:, 1] += cells * (where // span % span - _REACH)
-        near[:, 4] = self.bbox_head.rolls[where // span**2]
-        scores, order = torch.cat([scores, torch.sigmoid(best / 4)]).sort(descending=True)
-        found = scores > search.score_thr
-        return self._kept(torch.cat([faces, near])[order[found]], scores[found])
+        fast = pyramid.canvas.is_cpu and torch.cpu._is_avx512_bf16_supported()
+        with torch.autocast("cpu", torch.bfloat16, enabled=fast and self.search.bfloat16):
+            return self._forward(pyramid.canvas)[0]
 
     def detect(self, image: ChannelSampler) -> InstanceData:
         search = self.search
-        if search.coarse_to_fine:
-            rough, scores = self._coarse_to_fine(image)
-        else:
-            pyramid = Pyramid(image, search.min_face, search.scales_per_octave)
-            rough, scores = self._windows(pyramid, search.score_thr)
+        pyramid = Pyramid(image, search.min_face, search.scales_per_octave, search.exact_every)
+        by_template = self.scan(pyramid)
+        scores = torch.sigmoid(by_template.amax(0) / 4)
+        rows, columns = pyramid.best(scores, search.score_thr, search.nms_pre)
+        faces = pyramid.faces(rows, columns)
+        faces[:, 4] = self.bbox_head.rolls[by_template[:, rows, columns].argmax(0)]
+        kept = shapes.suppress(shapes.to_boxes(faces), search.nms_overlap, search.max_per_img)
+        rough, scores = faces[kept], scores[rows, columns][kept]
         faces = self.refiner.refine(image, rough) if self.refiner else rough
         limits = faces.new_tensor([image.width, image.height] * 2)
         return InstanceData(

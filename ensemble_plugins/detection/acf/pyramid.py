@@ -1,6 +1,7 @@
 """The channels of an image at every scale, side by side on one canvas."""
 
 import math
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -27,8 +28,20 @@ def _pack(sizes: list[tuple[int, int]], width: int) -> tuple[list[tuple[int, int
     return corners, height
 
 
+@lru_cache(maxsize=256)
+def _resampling(new: int, old: int, pitch: float, device: torch.device) -> Tensor:
+    """Return Lanczos weights, ``(new, old)``, for points ``pitch`` cells apart about the centre."""
+    places = torch.arange((1 - new) / 2, new / 2, device=device) * pitch + (old - 1) / 2
+    gaps = (places.clamp(0, old - 1)[:, None] - torch.arange(old, device=device)).abs()
+    weights = torch.sinc(gaps) * torch.sinc(gaps / 3) * (gaps < 3)
+    return weights / weights.sum(1, keepdim=True)
+
+
 class Pyramid:
     """One pass of a network over ``canvas`` scores every window of every level.
+
+    Of each ``exact_every`` levels, only the middle one is computed from the image. The others are
+    resampled from its channels, as in Dollár and others' fast feature pyramids.
 
     Attributes:
         canvas: ``(1, 10, rows, columns)``.
@@ -36,7 +49,9 @@ class Pyramid:
             straddle two, ``(rows - 19, columns - 19)``.
     """
 
-    def __init__(self, image: ChannelSampler, min_face: float, scales_per_octave: float) -> None:
+    def __init__(
+        self, image: ChannelSampler, min_face: float, scales_per_octave: int, exact_every: int = 1
+    ) -> None:
         largest = 1.2 * min(image.height, image.width / ASPECT)
         count = 1 + max(0, int(scales_per_octave * math.log2(largest / min_face)))
         cells = [min_face / FACE * 2 ** (level / scales_per_octave) for level in range(count)]
@@ -55,9 +70,19 @@ class Pyramid:
         self.canvas = canvas.permute(0, 3, 1, 2)
         self.levels = torch.full((height - WINDOW + 1, width - WINDOW + 1), -1, device=image.device)
         x, y, origins = image.width / 2, image.height / 2, []
+        exact: dict[int, Tensor] = {}
         for level, cell in enumerate(cells):
             (top, left), (rows, columns) = corners[level], sizes[level]
-            channels = image.cut([[x, y, cell, 0]], rows, columns)
+            source = min(level - level % exact_every + exact_every // 2, count - 1)
+            if source not in exact:
+                exact[source] = image.cut([[x, y, cells[source], 0]], *sizes[source])
+            channels = exact[source]
+            if source != level:
+                down, across = (
+                    _resampling(new, old, cell / cells[source], image.device)
+                    for new, old in zip(sizes[level], sizes[source], strict=True)
+                )
+                channels = down @ channels @ across.T
             self.canvas[..., top : top + rows, left : left + columns] = channels
             rows, columns = rows - WINDOW, columns - WINDOW
             self.levels[top : top + rows + 1, left : left + columns + 1] = level

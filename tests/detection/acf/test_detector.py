@@ -8,6 +8,7 @@ from mmdet.registry import MODELS
 from mmdet.utils import register_all_modules
 from PIL import Image, ImageDraw
 from skimage import color, data
+from skimage.data import astronaut
 
 from ensemble_plugins.detection.acf import shapes
 from ensemble_plugins.detection.acf.batches import FaceWindows
@@ -234,3 +235,15 @@ def test_a_tiny_image_is_searched_and_a_huge_search_is_refused():
     assert (Pyramid(ChannelSampler(PHOTO[:, :1, :3]), 60, 8).levels >= 0).sum() == 1
     with pytest.raises(ValueError, match="min_face"):
         Pyramid(ChannelSampler(PHOTO), 1, 8)
+
+
+def test_resampled_scales_are_close_to_computed_ones():
+    photo = torch.from_numpy(astronaut()[::2, ::2].copy()).permute(2, 0, 1)
+    exact, fast = (Pyramid(ChannelSampler(photo), 40, 4, every) for every in (1, 4))
+    assert fast.levels.equal(exact.levels)
+    rows, columns = (exact.levels == 2).nonzero()[:1].unbind(1)
+    assert fast.windows(rows, columns).equal(exact.windows(rows, columns))
+    pairs = torch.stack([exact.canvas[0].flatten(1), fast.canvas[0].flatten(1)], 1)
+    likeness = [torch.corrcoef(pair)[0, 1] for pair in pairs]
+    assert min(likeness[:3]) > 0.95
+    assert 0.7 < min(likeness) < 1
