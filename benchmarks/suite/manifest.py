@@ -47,6 +47,8 @@ class Study:
     """The title and the metric of each column, where one set has several scores."""
     widerface: bool = False
     """Whether the test adds WIDER FACE's heavily occluded faces."""
+    title: str = ""
+    """Its backbone and size, for a table of several studies."""
     side: int = 128
     """The short side of the copies of the images that it trains on."""
     unlabelled: bool = False

@@ -1,11 +1,13 @@
 """The manual's tables, from the committed scores.
 
-A page marks one with ``<!-- KIND STUDY -->`` and ``<!-- end -->``, and KIND names a function here.
+A page marks one with ``<!-- KIND STUDY ... -->`` and ``<!-- end -->``, and KIND names a function here.
 """
 
 import re
+import tomllib
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import count, takewhile
 from pathlib import Path
 from statistics import fmean
@@ -16,7 +18,8 @@ from ensemble_plugins.engine.compare.statistics import paired_gain, share_kept
 
 _ROOT = Path(__file__).parents[2]
 PAGES = [_ROOT / "README.md", _ROOT / "docs/results.md"]
-_ACRONYMS = {"bccd": "BCCD", "cifar10": "CIFAR-10"}
+_ACRONYMS = {"bccd": "BCCD", "cifar10": "CIFAR-10", "fddb": "FDDB"}
+_PUBLISHED = Path(__file__).with_name("published.toml")
 _TEACHERS = {"convnext_tiny.fb_in22k": "ConvNeXt-T", "vit_small_patch14_dinov2.lvd142m": "DINOv2-S"}
 Runs = dict[str, list[dict[str, Any]]]
 Rows = list[list[str]]
@@ -37,8 +40,9 @@ def _runs(study: Study, arm: str) -> Runs:
     return {name: own[:finished] for name, own in runs.items() if own}
 
 
-def _arms(study: Study) -> dict[str, Runs]:
+def _arms(study: Study, only: str | None = None) -> dict[str, Runs]:
     """Return the arms that have runs, as does the one that each is judged against."""
+    study = replace(study, sets=[only]) if only else study
     begun = {arm: runs for arm in study.arms if (runs := _runs(study, arm))}
     return {arm: runs for arm, runs in begun.items() if study.arms[arm].against in begun}
 
@@ -185,32 +189,57 @@ def measures(study: Study) -> Rows:
     return rows
 
 
-def calibration(study: Study) -> Rows:
-    """Calibration error on validation and on test, and the likelihood on test."""
-    rows = [["Recipe", *_titles(study), "Mean NLL"]]
-    for arm, runs in _arms(study).items():
-        if len(runs) < len(study.sets):
-            continue
-        cells = []
-        for own in runs.values():
-            splits = [run["calibration"]["validation"] for run in own], own
-            errors = (fmean(run["calibration_error"] for run in split) for split in splits)
-            cells.append(" / ".join(f"{error:.3f}" for error in errors))
-        rows.append([study.arms[arm].title, *cells, f"{fmean(_by_seed(runs, 'nll')):.3f}"])
+def published(studies: dict[str, Study]) -> Rows:
+    """Each published method, beside its paper's figure."""
+    rows = [["Method", "Published", "Here", "Seeds", "Gain here"]]
+    for title, name, arm, paper in tomllib.loads(_PUBLISHED.read_text("utf-8"))["rows"]:
+        study = studies[name]
+        ours, single = (_runs(study, each) for each in (arm, study.arms[arm].against))
+        before, after = (
+            100 * fmean(_by_seed(runs, study.metric)[: _seeds(ours)]) for runs in (single, ours)
+        )
+        here = f"{_titles(study)[0]}: {before:.1f} → {after:.1f}"
+        rows.append([title, paper, here, str(_seeds(ours)), _gain(study.metric, ours, single)])
+    return rows
+
+
+def backbones(studies: dict[str, Study]) -> Rows:
+    """The default on each of several backbones, with and without its teachers."""
+    rows = [["Backbone", "Set", "Single model", "Split head", "With teachers", "Training"]]
+    for name, study in studies.items():
+        for data_set, title in zip(study.sets, _titles(study), strict=True):
+            runs = _arms(study, data_set)
+            if "baseline" not in runs:
+                continue
+            single, ours = runs["baseline"], runs.get("ensemble")
+            cells = [
+                _gain(study.metric, runs[arm], single) if arm in runs else "not run"
+                for arm in ("untaught", "ensemble")
+            ]
+            score = f"{100 * fmean(_by_seed(single, study.metric)):.1f}"
+            cost = _cost("train_seconds", ours, single) if ours else ""
+            rows.append([study.title or name, title, score, *cells, cost])
     return rows
 
 
 _KINDS: dict[str, Callable[[Study], Rows]] = {
-    kind.__name__: kind for kind in (scores, taught, headline, gains, measures, calibration)
+    kind.__name__: kind for kind in (scores, taught, headline, gains, measures)
 }
+_ACROSS_STUDIES = {kind.__name__: kind for kind in (published, backbones)}
 
 
 def with_tables(page: str, studies: dict[str, Study]) -> str:
     """Return the page with every marked table written anew."""
 
     def table(marked: re.Match[str]) -> str:
-        header, *body = _KINDS[marked[2]](studies[marked[3]])
+        kind, names = marked[2], marked[3].split()
+        if kind in _ACROSS_STUDIES:
+            header, *body = _ACROSS_STUDIES[kind](
+                {name: studies[name] for name in names or studies}
+            )
+        else:
+            header, *body = _KINDS[kind](studies[names[0]])
         lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body)]
         return "\n".join([marked[1], *lines, "<!-- end -->"])
 
-    return re.sub(r"(<!-- (\w+) (\w+) -->).*?<!-- end -->", table, page, flags=re.DOTALL)
+    return re.sub(r"(<!-- (\w+)((?: \w+)*) -->).*?<!-- end -->", table, page, flags=re.DOTALL)

@@ -38,8 +38,9 @@ def merge(
 ) -> Results:
     """Merge trained models into ``final.pth`` in ``work_dir``, and return the metrics.
 
-    With ``data`` whose validation images none of them trained on, the result is at least as good
-    on those as the best of them.
+    If ``data`` has validation images that no model trained on, the result scores at least as well
+    on them as the best input model. If their weights cannot be averaged, that holds only for the
+    models with the first one's architecture and preprocessing.
     ``model``, ``labels`` and ``model_kwargs`` describe state dicts, as they do for ``load``.
     """
     from mmengine import Config

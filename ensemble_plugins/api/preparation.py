@@ -81,6 +81,8 @@ def new_run(
 def following_training(config: Config, trained: Checkpoint) -> Config:
     """Return a config that reads the data as the training did, unless it says otherwise."""
     config = settled(config, trained.config.get("model") or {})
+    if "name" in config.model and "name" in trained.config.get("model", {}):  # as --model set it
+        config.model.name = trained.config["model"]["name"]
     read_as_trained(config, trained)
     tested = config.test_dataloader.dataset
     seen = (trained.config.get("test_dataloader") or {}).get("dataset", {})

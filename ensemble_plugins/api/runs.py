@@ -70,6 +70,7 @@ def test(
     classes: str | None = None,
     columns: str | Mapping[str, str] | None = None,
     images: str | Path | None = None,
+    model: str | None = None,
     overwrite: bool = False,
     device: str | None = None,
 ) -> Results:
@@ -82,6 +83,8 @@ def test(
     reading = classes, columns, images
     with new_run(config, "_test", data, work_dir, cfg_options, reading, device, overwrite) as run:
         trained = Checkpoint.read(checkpoint)
+        if model:
+            run.job.set_model(run.config, model)
         run = replace(run, config=following_training(run.config, trained), title=trained.path.name)
         write_run_report(run, metrics := evaluate_checkpoint(run, trained))
         return Results(metrics, run.work_dir)

@@ -118,6 +118,7 @@ def build_parser() -> argparse.ArgumentParser:
     test = command("test", "test a checkpoint; write metrics.json")
     _add_run_options(test)
     test.add_argument("checkpoint", type=Path)
+    test.add_argument("--model", metavar="NAME", help="a detector's backbone, as given to train")
 
     compare = command("compare", "train a config and its baseline; write report.html")
     _add_run_options(compare)

@@ -51,10 +51,10 @@ def _correlation(first: Tensor, second: Tensor) -> float:
 def check_starts(
     states: Sequence[State], names: Sequence[str] | None = None, least_layers: int = 2
 ) -> None:
-    """Refuse weights that did not grow from one start.
+    """Refuse models that were not trained from the same initial weights.
 
     Such networks order their channels differently, and their mean computes nothing useful. The
-    typical layer decides, since fine-tuned models may each have drawn a new last layer.
+    median over the layers decides, since each fine-tuned model may have a new, random last layer.
     """
     names, first = names or _numbered(states), states[0]
     layers = [
@@ -195,11 +195,12 @@ def average(
     """Return a new model with the mean of the models' weights. The inputs are left untouched.
 
     Args:
-        models: of one architecture, and trained from one start.
+        models: of the same architecture, and fine-tuned from the same initial weights.
         loader: batches of images, or of tuples that begin with them, on which batch norm's
             statistics are measured again. Without it they are averaged too.
-        score: a model's score on validation data, higher for a better one. With it, a model joins
-            only if the score does not fall, so the result is at least as good as the best one.
+        score: a model's score on validation data, higher for a better one. With it, a model is
+            added only if the score does not fall (a greedy model soup), so the result scores at
+            least as well as the best model.
     """
     models = list(models)
     states = [model.state_dict() for model in models]

@@ -51,7 +51,7 @@ def margin_loss(
     ``scores`` is ``(samples, blocks)`` and ``signs`` is ``(samples,)``, +1 for an object and -1
     for background. A block is judged as if all N scored as it does, which for the hinge is the
     published margin of 1 / N. A whole template is the case of one block. Blocks that are not
-    ``visible``, a mask like ``scores``, are excused, and N counts the others alone.
+    ``visible``, a mask like ``scores``, add no loss, and N counts only the visible ones.
 
     >>> import torch
     >>> margin_loss(torch.tensor([[1.5, 0.25]]), torch.tensor([1.0]))

@@ -25,8 +25,8 @@ def member_loss(
 ) -> Tensor:
     """Apply a mean-reducing criterion to every member.
 
-    Member m sees sample i ``counts[m, i]`` times, and by default once. Without ``total``, the
-    sum of the counts, a GPU must be waited for to learn it.
+    Member m sees sample i ``counts[m, i]`` times, and by default once. ``total`` is the sum of
+    the counts. Passing it saves a synchronisation with the GPU.
     """
     members, batch, _ = logits.shape
     rows = torch.arange(members * batch, device=logits.device)

@@ -28,7 +28,7 @@ class TimmBackbone(BaseModule):
         norm_eval: keep batch norm's statistics fixed, as mmdet's backbones do.
         model_kwargs: passed to ``timm.create_model``, such as ``dynamic_img_size`` for a ViT.
         frozen_stride: do not train the ``pretrained`` layers up to the last map of this stride.
-            4 is what ``frozen_stages=1`` is to mmdet's ResNet.
+            4 corresponds to ``frozen_stages=1`` in mmdet's ResNet.
     """
 
     def __init__(

@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ensemble_plugins.core.checks import check_weight
 from ensemble_plugins.core.step_size import tolerated_step
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.config.editing import overridden, section
 from ensemble_plugins.engine.config.errors import config_errors
 from ensemble_plugins.engine.data.images import Normalise
@@ -29,24 +30,30 @@ def is_auto(config: Config) -> bool:
     return config.optim_wrapper.get("optimizer", {}).get("lr") == "auto"
 
 
-def _range_test(run: Run) -> float:
+def _backbone(run: Run, start: Checkpoint | None) -> tuple[Any, Any]:
+    """Return the network from images to features, and the normalisation of its images."""
+    job = timm_job(run.job, 'lr="auto"')
+    if start is None:
+        return (network := job.pretrained_network(run.config)), network.pretrained_cfg
+    trained = job.as_teacher(start)
+    if hasattr(trained.network, "reset_classifier"):
+        trained.network.reset_classifier(0)
+    return trained.network.requires_grad_(), trained.normalisation
+
+
+def _range_test(run: Run, start: Checkpoint | None) -> float:
     """The same for every arm and seed, since it sees the bare network and fixed images."""
     torch.default_generator.manual_seed(0)
-    network: Any = (
-        timm_job(run.job, 'lr="auto"').pretrained_network(run.config).to(run.device).eval()
-    )
+    network, normalisation = _backbone(run, start)
+    network.to(run.device).eval()
     for layer in network.modules():
         layer.training = isinstance(layer, _BatchNorm)
     settings = {**run.config.train_dataloader.dataset, "bootstrap": None}
     dataset = DATASETS.build(settings)
-    rows = (torch.randperm(len(dataset)).tolist()[:_IMAGES] * 4)[
-        : max(4, min(len(dataset), _IMAGES))
-    ]
-    images = (
-        Normalise(network.pretrained_cfg)
-        .to(run.device)
-        .scale(torch.stack([*dataset.unaugmented(rows)]))
-    )
+    count = max(4, min(len(dataset), _IMAGES))
+    rows = (torch.randperm(len(dataset)).tolist()[:count] * 4)[:count]
+    pixels = torch.stack([*dataset.unaugmented(rows)])
+    images = Normalise(normalisation).to(run.device).scale(pixels)
     labels = torch.tensor([dataset.labels[row] for row in rows], device=run.device)
 
     def features(batch: Tensor) -> Tensor:
@@ -58,7 +65,7 @@ def _range_test(run: Run) -> float:
     return tolerated_step([*network.parameters()], loss, lambda: features(images[1::2]))
 
 
-def find_learning_rate(run: Run) -> Run:
+def find_learning_rate(run: Run, start: Checkpoint | None = None) -> Run:
     """Return the run with a number for its rate. The layers in ``custom_keys`` count as new."""
     if not is_auto(run.config):
         return run
@@ -66,14 +73,13 @@ def find_learning_rate(run: Run) -> Run:
     for key, value in settings.items():
         check_weight(f"auto_lr.{key}", value)
     with config_errors(), torch.random.fork_rng([]):
-        rates = [min(max(settings["factor"] * _range_test(run), _LEAST), settings["most"])]
+        rates = [min(max(settings["factor"] * _range_test(run, start), _LEAST), settings["most"])]
     broadcast_object_list(rates)
     rate = float(f"{rates[0]:.2g}")
     say(f"learning rate: {rate:g}, from a range test")
     config = overridden(run.config, {"optim_wrapper": {"optimizer": {"lr": rate}}})
-    for own in (
-        (config.optim_wrapper.get("paramwise_cfg") or {}).get("custom_keys") or {}
-    ).values():
+    groups = (config.optim_wrapper.get("paramwise_cfg") or {}).get("custom_keys") or {}
+    for own in groups.values():
         if own.get("lr_mult", 0) >= 1:
             own["lr_mult"] = max(own["lr_mult"], settings["new_layers"] / rate)
     record = {"rate": rate, "seconds": time.monotonic() - started}

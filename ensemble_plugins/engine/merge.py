@@ -11,6 +11,7 @@ from ensemble_plugins.core.averaging import check_classes
 from ensemble_plugins.core.checks import MAX_MEMBERS, check_choice
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.config.editing import overridden
+from ensemble_plugins.engine.config.epochs import with_epochs
 from ensemble_plugins.engine.config.errors import config_errors
 from ensemble_plugins.engine.config.stored import described
 from ensemble_plugins.engine.data import trained_on
@@ -19,6 +20,7 @@ from ensemble_plugins.engine.data.leaks import AlreadySeenError, kept_apart, uns
 from ensemble_plugins.engine.data.selection import in_scope
 from ensemble_plugins.engine.data.splits import Splits, TooFewImagesError, merging_splits
 from ensemble_plugins.engine.job import Job
+from ensemble_plugins.engine.learning_rate import find_learning_rate
 from ensemble_plugins.engine.pipeline import run_stages
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.stages.average import why_no_average
@@ -79,7 +81,7 @@ def with_student_options(members: Sequence[Checkpoint], recipe: Config) -> tuple
 
 
 def _unseen_splits(job: Job, config: Config, members: Sequence[Checkpoint]) -> Splits:
-    """Return splits whose scored images trained no member. Either of them may be missing.
+    """Return splits that score only images on which no merged model trained. Either may be missing.
 
     A member that does not say what it trained on may have seen all but the user's own splits.
     """
@@ -115,11 +117,13 @@ def _with_data(run: Run, members: Sequence[Checkpoint], method: str) -> Run:
         splits = kept_apart(job, config, _unseen_splits(job, config, members))
         config.train_dataloader = splits.train
         job.configure(config, None)
+        config = with_epochs(config)
     choice = "greedy" if splits.validation else "average"
     config["merge"] = {"method": choice, "distil": (teaching or {}) if distils else None}
     # A temperature that was given in training is already folded in.
     config.calibrate, config.validate = bool(config.get("calibrate") and splits.validation), None
-    return replace(run, config=config, splits=replace(splits, train=config.train_dataloader))
+    run = replace(run, config=config, splits=replace(splits, train=config.train_dataloader))
+    return find_learning_rate(run, members[0]) if distils else run
 
 
 def merge(

@@ -29,7 +29,8 @@ Stage = Callable[[Run, Any], Checkpoint]
 
 def _check_keys(run: Run) -> None:
     temperature, plan = run.config.get("calibrate"), run.plan
-    if run.config.get("unlabelled") and not run.config.get("teachers"):
+    teachers = run.config.get("teachers", run.config.model.get("teachers"))
+    if run.config.get("unlabelled") and not teachers:
         raise ValueError("only teachers can label the images of --unlabelled: add --teacher NAME")
     asked = {
         "linear_probe": run.config.get("linear_probe"),
@@ -63,6 +64,7 @@ def prepare(run: Run) -> Run:
         config.validate = validate | {"metric": validate["metric"] or run.metric}
     if config.get("calibrate") is True and not splits.validation:
         config.calibrate = False
+    run = replace(run, has_auto_epochs=run.config.train_cfg.get("max_epochs") == "auto")
     return replace(run, config=config, splits=replace(splits, train=config.train_dataloader))
 
 

@@ -26,6 +26,7 @@ class Run:
     overwrite: bool = False
     splits: Splits | None = None
     """Set once the config is prepared. A merge without data has none."""
+    has_auto_epochs: bool = False
     lessons: Lessons | None = None
     """What the teachers say about each training image."""
     notes: Mapping[str, dict[str, Any]] = field(default_factory=dict)

@@ -85,7 +85,7 @@ class Committee:
 
 
 def _half_whitening(joined: Tensor) -> Tensor:
-    """Keep the main components, each divided by the root of its deviation.
+    """Keep the principal components, each divided by the square root of its standard deviation.
 
     Fine differences then count for more than in the raw vectors, and noise is not blown up.
     """
@@ -96,12 +96,17 @@ def _half_whitening(joined: Tensor) -> Tensor:
 
 
 def fit_committee(
-    train: Examples, held_out: Examples | None, classes: int, has_head: Sequence[bool]
+    train: Examples,
+    held_out: Examples | None,
+    classes: int,
+    has_head: Sequence[bool],
+    weighs: bool = True,
 ) -> Committee:
     """Weigh the teachers. The last of each ``vectors`` is the student's, before it is trained.
 
     A teacher counts only if its held-out likelihood is higher than the frozen student's. Without
-    held-out images, each training image is scored by a head that left it out.
+    held-out images, each training image is scored by a head that left it out. With
+    ``weighs=False``, all the teachers count equally.
     """
     pairs = zip(train.vectors, [*has_head, False], strict=True)
     fits = [fit_head(vectors, train.labels, classes, own) for vectors, own in pairs]
@@ -112,7 +117,9 @@ def fit_committee(
     *costs, students = (_cost(each, labels) for each in logits)
     better, weights = torch.tensor(costs) < students, torch.zeros(len(costs))
     scores = torch.stack(logits[:-1])
-    if better.any():
+    if not weighs:
+        better, weights = torch.ones_like(better), torch.ones_like(weights)
+    elif better.any():
         weights[better] = fit_weights(scores[better], labels)
     together = (weights[:, None, None] * scores).sum(0) if better.any() else logits[-1]
     accuracies = [(each.argmax(1) == labels).double().mean().item() for each in (*logits, together)]

@@ -24,7 +24,7 @@ class Teachers(nn.Module):
         teachers: timm names, checkpoints, exports' folders or modules. Modules are copied.
         normalisation: the ``mean`` and ``std`` of the images that it will be given, such as the
             student's ``pretrained_cfg``. The default is ImageNet's.
-        size: the largest side at which a timm name sees the images.
+        size: the largest input size, in pixels, for a teacher that is given by its timm name.
     """
 
     def __init__(

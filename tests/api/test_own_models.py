@@ -159,3 +159,13 @@ def test_state_dicts_merge_into_their_mean(cli, build):
     else:
         expected = pytest.approx(output_of(model).softmax(0).tolist(), abs=1e-4)
         assert probabilities(merged.predict(PHOTO, top_k=3)[0]) == expected
+
+
+def test_a_backbone_and_a_linear_layer_in_a_sequential_load(cli):
+    backbone = timm.create_model("test_resnet", num_classes=0)
+    model = torch.nn.Sequential(backbone, torch.nn.Linear(backbone.num_features, 2)).eval()
+    torch.save(model.state_dict(), "weights.pth")
+    ensemble_plugins.export("weights.pth", "exported", model="test_resnet", labels=["a", "b"])
+    images = torch.randn(2, 3, 32, 32)
+    exported = timm.create_model("local-dir:exported", pretrained=True).eval()
+    torch.testing.assert_close(exported(images), model(images))

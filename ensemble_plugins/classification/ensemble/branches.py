@@ -54,7 +54,7 @@ class Replay(nn.Module):
         if self._recomputing and len(values) > 1:
             raise ValueError(
                 f"the shared layer {self._record.name!r} runs several times, and gradient "
-                "checkpointing does not say which it repeats: branch after a whole block"
+                "checkpointing does not say which call it recomputes: branch after a whole block"
             )
         output = values[self._calls]
         self._calls = (self._calls + 1) % len(values)

@@ -87,7 +87,8 @@ def distil(
     Args:
         student: the model to train. The average of the teachers is a good start.
         teachers: classifiers of any architecture with the student's classes. They are copied.
-        temperature: softens both sides. At 1, teachers say little more than the labels do.
+        temperature: divides the student's and the teachers' logits. At 1, the teachers'
+            probabilities are little more than the labels.
         label_weight: the share of the loss that comes from the labels. At 0 none are needed.
         **options: those of timm's ``ClassificationTask``, such as ``criterion``.
     """

@@ -26,7 +26,7 @@ def wrap(model: Model, members: int = 4, **settings: Any) -> Model:
     It may be any timm classifier, or another model that returns the output of its last
     ``nn.Linear``, such as torchvision's or an ``nn.Sequential``.
     A trained model's output does not change, unless it becomes a TreeNet or averages
-    probabilities. A new classifier that timm drew very large is scaled down.
+    probabilities. An untrained classifier with very large initial weights is scaled down.
     The ``settings`` are the fields of :class:`Settings`.
     """
     if unknown := sorted(settings.keys() - KEYWORDS):

@@ -167,7 +167,7 @@ def _ask(model: nn.Module, images: Tensor, *, for_loss: bool) -> Any:
 
 
 def member_outputs(model: nn.Module, images: Tensor) -> MemberOutputs:
-    """Run an ensemble once, and return its logits with each member's."""
+    """Run an ensemble once, and return its logits and those of each slice or branch."""
     return MemberOutputs(*_ask(model, images, for_loss=False))
 
 

@@ -59,7 +59,8 @@ def attach(model: nn.Module, settings: Settings) -> None:
         if isinstance(error, ValueError) or taps.is_timm_model(model):
             raise
         raise ValueError(
-            f"these settings need a trial pass, on which {taps.model_name(model)} fails ({error}): "
+            f"these settings need a forward pass on a dummy image, on which "
+            f"{taps.model_name(model)} fails ({error}): "
             'state its input with model.pretrained_cfg = {"input_size": (3, height, width)}'
         ) from error
     model.ensemble = head.to(like.device, like.dtype).train(model.training)

@@ -47,7 +47,7 @@ class Settings:
             checkpoints, exports, modules, or a ``Teachers``. They run on each batch.
         teacher_weight: the weight of that loss.
         teacher_steps: the number of batches over which that weight falls to 0. Give about 80% of
-            your training's. By default it never falls, which harms where a teacher is weak.
+            your training's. By default it stays constant, which hurts if a teacher is weak.
         teacher_widths: in place of ``teachers``, the widths of vectors that you computed
             yourself, and give to the task as ``teacher_vectors``.
     """

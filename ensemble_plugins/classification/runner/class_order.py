@@ -77,8 +77,8 @@ def with_checked_classes(
         return member if source.classes else member.with_meta(**{CLASS_SOURCE: origin})
     if trained and trained != sorted(set(map(_leaf, member.classes))):
         raise ValueError(
-            f"{member.path} was trained on {origin[:200]} in {data_dir}, and the data has others: "
-            "give the data that it was trained on"
+            f"{member.path} was trained on {origin[:200]} in {data_dir}, and the data has other "
+            "classes: give the data that it was trained on"
         )
     counts, row = _answers(member, samples), {name: i for i, name in enumerate(member.classes)}
     orders = [member.classes]

@@ -41,8 +41,8 @@ def is_background(windows: Tensor, faces: Tensor) -> Tensor:
 def sampler_of(record: dict[str, Any], device: torch.device | str = "cpu") -> ChannelSampler:
     if "img" not in record or "flip" in record or record["img"].shape[:2] != record["ori_shape"]:
         raise ValueError(
-            "the pipeline of FaceWindows' source must load the image, and neither move nor pack "
-            "it: the windows are scaled, turned and mirrored as they are cut"
+            "the pipeline of FaceWindows' source must load the image, and must not resize, crop, "
+            "flip or pack it: the windows are scaled, turned and mirrored as they are cut"
         )
     return ChannelSampler(torch.from_numpy(record["img"]).to(device).permute(2, 0, 1))
 

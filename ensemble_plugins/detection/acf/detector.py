@@ -50,8 +50,8 @@ class ACFDetector(BaseDetector):
     """A small network and pose templates, slid over a pyramid of aggregate channel features.
 
     Its ``pred_instances`` also hold ``ellipses`` in FDDB's format, and ``window_bboxes``, the
-    boxes before refinement. A score is the sigmoid of a quarter of the template's, which keeps
-    confident faces apart.
+    boxes before refinement. A score is sigmoid(s / 4) for the template's raw score s, so that the
+    scores of confident detections do not all round to 1.
 
     Args:
         backbone: an ``ACFNet``.

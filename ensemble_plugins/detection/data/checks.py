@@ -30,7 +30,7 @@ def require_boxes(records: Sequence[Record], sources: Sequence[Any], split: str)
     if not any(len(wanted_of(record)) for record in records):
         place = os.path.commonpath(list(map(os.path.abspath, sources)))
         raise ValueError(
-            f"{place} has no boxes that count in the {len(records):,} images of the {split} "
+            f"{place} has no boxes to use in the {len(records):,} images of the {split} "
             "split: label them, with boxes in pixels, or give data that has some"
         )
 

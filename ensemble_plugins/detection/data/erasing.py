@@ -52,7 +52,7 @@ class RandomObjectErasing(BaseTransform):
 class BatchOccluders(nn.Module):
     """Covers a random rectangle of each object, as one of a preprocessor's ``batch_augments``.
 
-    Each sample gains ``occluded``, a mask of the covered pixels, by which grid loss excuses blocks.
+    Each sample gains ``occluded``, a mask of the covered pixels. Grid loss ignores covered blocks.
 
     Args:
         prob: the chance for each object.
@@ -60,7 +60,7 @@ class BatchOccluders(nn.Module):
         fill: ``"photo"`` for background of another image in the batch, or ``"noise"``, which is
             random erasing.
         decoys: how many patches of the same size go on the background, for each one on an object.
-            They work against a detector's learning that a patch marks an object.
+            They are meant to keep a detector from learning that a patch marks an object.
         min_side: objects with a shorter side, in pixels of the batch, are left whole.
     """
 

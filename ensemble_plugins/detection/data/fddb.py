@@ -19,7 +19,7 @@ FOLDS = {
 
 @DATASETS.register_module()
 class FDDBDataset(SplitDataset):
-    """FDDB as distributed. Folds 1-7 train, 8 validates, and 9-10 test.
+    """FDDB as distributed. Folds 1-7 are for training, 8 for validation and 9-10 for testing.
 
     A face's box is the tightest around its ellipse, cut at the image's edge.
     """

@@ -13,7 +13,9 @@ from ensemble_plugins.io.images import image_size
 
 @DATASETS.register_module()
 class WIDERFaceTextDataset(SplitDataset):
-    """WIDER FACE as distributed. Its validation set tests, and a tenth of the rest validates.
+    """WIDER FACE as distributed.
+
+    Its validation set is the test split, and a tenth of its training set is the validation split.
 
     Faces that are marked invalid, or have a side under ``min_size`` pixels, are ignored: finding
     one is neither a hit nor a mistake.

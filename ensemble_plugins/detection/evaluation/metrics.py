@@ -23,10 +23,11 @@ _COCO_CAP = 100
 
 @METRICS.register_module()
 class CocoFolderMetric(CocoMetric):
-    """``CocoMetric`` that prints nothing among the results, and scores no detections as 0.
+    """A ``CocoMetric`` that keeps standard output clean, and gives 0 if nothing is detected.
 
-    A size of object that the data lacks has no score, where COCO's evaluator gives -1. Every
-    detection counts, where that evaluator takes 100 of each class in an image. Each class's mAP is
+    If the data has no small, medium or large objects, that score is left out, whereas COCO's
+    evaluator gives -1. Every detection counts, whereas that evaluator takes only 100 of each class
+    in an image. Each class's mAP is
     left in ``per_class``.
     """
 

@@ -28,8 +28,8 @@ class TaughtDetector(BaseDetector):
     1 x 1 convolution for each map and teacher, which export drops. The teachers are not saved.
 
     Args:
-        student: the config of any detector with a backbone. Its keys may also stand beside
-            ``student``, where a ``_base_`` config leaves them.
+        student: the config of any detector with a backbone. Its keys may also be given next to
+            ``student``, which is where they are when they are inherited from a ``_base_`` config.
         teachers: timm names, checkpoints or exports. A trained detector teaches the neck, and any
             other model teaches the backbone.
         teacher_weight: a factor on ``loss_teachers``, which is the mean over the teachers.

@@ -20,7 +20,8 @@ class AddUnlabelled(BaseTransform):
 
     Args:
         folder: where the images lie.
-        scale: the size at which the detector is tested. Images are resized around it and cropped.
+        scale: the size at which the detector is tested. Images are scaled to about that size and
+            cropped.
         leave_out: the paths of images in the folder that must not be used.
         digest: describes the images' content, so that a run is not resumed on other ones.
         levels: black and white in images of more than 8 bits. Our data sets pass on their own.

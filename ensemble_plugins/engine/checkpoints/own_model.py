@@ -1,5 +1,6 @@
 """The state dict of a user's own training loop, read as the timm model that the user names."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -102,6 +103,11 @@ class OwnModel:
         copies = [key.removesuffix(anchor) for key in weights if f".{key}".endswith(f".{anchor}")]
         taken = {start + key for start in copies if not only_trains(start) for key in own}
         others = {key: value for key, value in weights.items() if key not in taken}
+        if f".{prefix}".endswith(
+            ".0."
+        ):  # in an nn.Sequential, the next layer is the first after it
+            after = f"{prefix[:-2]}1."
+            others = {re.sub(f"^{re.escape(after)}", "next.", k): v for k, v in others.items()}
         return cls(checkpoint.path, name, kwargs, data_config, own, others, classifier, notes)
 
     def layers_after(self) -> dict[str, Tensor]:

@@ -42,7 +42,7 @@ def search_ranges(arms: Mapping[str, Config]) -> dict[str, Ranges]:
         low, high = (spread if len(spread) == 2 else (0, 0)) if pair else (1, spread)
         if not (path and _is_positive(low) and _is_positive(high) and low < high):
             raise ValueError(
-                f"`tune` needs a factor above 1 or two rising positive numbers for each "
+                f"`tune` needs a factor above 1 or a range (low, high) above 0 for each "
                 f"setting, but {key or 'it'} is {spread!r}"
             )
         for name, arm in arms.items():

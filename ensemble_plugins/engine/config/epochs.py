@@ -24,16 +24,20 @@ def with_schedule(config: Config) -> Config:
 
 
 def with_epochs(config: Config) -> Config:
-    """Return the config with enough epochs for ``passes`` over the images, within its steps."""
     if config.train_cfg.get("max_epochs") != "auto":
         return config
+    return overridden(config, {"train_cfg": {"max_epochs": auto_epochs(config)}})
+
+
+def auto_epochs(config: Config, unlabelled: int | None = None) -> int:
+    """Return enough epochs for ``passes`` over the images, within the limits on the steps."""
     settings = section(config, "auto_epochs", _DEFAULTS) or _DEFAULTS
     loader = config.train_dataloader
     for key, value in settings.items():
         check_count(f"auto_epochs.{key}", value)
     dataset = DATASETS.build(loader.dataset)
-    images = len(dataset)
-    if config.get("teachers"):
+    images = len(dataset) + (unlabelled or 0)
+    if unlabelled is None and config.get("teachers"):
         images += len(getattr(dataset, "unlabelled", ()))
         images += len(expand_images([Path(config.unlabelled)])) if config.get("unlabelled") else 0
     batch = loader.batch_size * get_world_size()
@@ -41,4 +45,4 @@ def with_epochs(config: Config) -> Config:
     least = settings["min_steps"] * (2 if images > len(dataset) else 1)
     steps = min(max(settings["passes"] * images / batch, least), settings["max_steps"])
     an_epoch = max(1, loader.sampler.get("images", images) // batch)
-    return overridden(config, {"train_cfg": {"max_epochs": max(1, round(steps / an_epoch))}})
+    return max(1, round(steps / an_epoch))

@@ -63,7 +63,7 @@ def load_config(
     config = adapt(_read(path), [option.partition("=")[0] for option in options])
     if "model" not in config and "load_from" in config:
         raise ValueError(
-            f"{path} stands for a config only if it is a detector and --data is given: "
+            f"{path} can replace a config only if it is a detector and --data is given: "
             f"give a config, with --cfg-options load_from={path}"
         )
     changed = apply_options(config, options)

@@ -9,7 +9,7 @@ from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.checkpoints.load_from import start_file
 from ensemble_plugins.engine.data.contents import Contents
 from ensemble_plugins.engine.data.selection import in_scope
-from ensemble_plugins.engine.data.splits import Part, Splits, TooFewImagesError
+from ensemble_plugins.engine.data.splits import ALL_BUT_VAL, Part, Splits, TooFewImagesError
 from ensemble_plugins.engine.data.trained_on import joined, trained_on
 from ensemble_plugins.engine.job import Job, Loader
 from ensemble_plugins.io.images import such_as
@@ -92,9 +92,10 @@ def kept_apart(job: Job, config: Config, splits: Splits) -> Splits:
             "give the splits different images, or pass --all-data to train without a test"
         )
     loader = _without(train, found, "not trained on, as copies of held-out images")
-    splits = replace(
-        splits, train=loader, trained_on=joined([train.signatures[~found], splits.trained_on])
-    )
+    seen = [train.signatures[~found], splits.trained_on]
+    if validated and loader["dataset"].get("split") == ALL_BUT_VAL:  # they join for the last epochs
+        seen.append(validated.signatures)
+    splits = replace(splits, train=loader, trained_on=joined(seen))
     if not (splits.validation and tested and validated) or tested.loader == validated.loader:
         return splits
     repeated = validated.copies_of(tested.signatures)
@@ -105,6 +106,7 @@ def kept_apart(job: Job, config: Config, splits: Splits) -> Splits:
     if validated.is_ours and 2 * repeated.sum() > len(repeated):
         raise ValueError(
             f"most validation images, such as {validated.paths[repeated.argmax()]}, are copies of "
-            "test images, so the run would choose on its test: remove one of the two splits"
+            "test images, so the model would be selected on its test set: remove one of the two "
+            "splits"
         )
     return splits

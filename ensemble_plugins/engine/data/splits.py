@@ -108,8 +108,8 @@ def _needs_validation(config: Config) -> bool:
     if greedy := bool(plan and plan.validates):
         if config.get("all_data"):
             raise ValueError(
-                "a greedy merge needs validation images that neither train nor test: "
-                "give it some, or set merge.method=average"
+                "a greedy merge needs validation images outside the training and test sets: "
+                "add a val split, or set merge.method=average"
             )
         refuse_to_choose_on_test(config, "a greedy merge would choose its members")
         if _hold_out(config)[1].loader == config.test_dataloader:

@@ -12,7 +12,8 @@ from mmengine.registry import DATASETS
 from torch import Tensor
 
 from ensemble_plugins.core.checks import MAX_MEMBERS, check_count
-from ensemble_plugins.engine.config.editing import overridden
+from ensemble_plugins.engine.config.editing import overridden, shortened
+from ensemble_plugins.engine.config.epochs import auto_epochs
 from ensemble_plugins.engine.config.errors import config_errors
 from ensemble_plugins.engine.data.trained_on import joined
 from ensemble_plugins.engine.run import Run
@@ -53,6 +54,9 @@ def lesson_images(run: Run, datasets: Mapping[str, Any]) -> tuple[Any, list[Path
     train, held = datasets["train"], datasets.get("validation")
     held = held if held and held.metainfo["classes"] == train.metainfo["classes"] else None
     scored = [p for name, each in datasets.items() if name != "train" for p in each.image_paths()]
+    if "split" in (settings := run.config.train_dataloader.dataset):  # a trial tests on validation
+        every = DATASETS.build({**settings, "split": "all"}).image_paths()
+        scored = sorted({*scored, *every}.difference(train.image_paths()))
     labelled = train.image_paths() + (held.image_paths() if held else [])
     return held, labelled, _unlabelled_images(run, train, scored)
 
@@ -94,6 +98,7 @@ def fit_lessons(run: Run, teachers: list[Teacher]) -> tuple[Lessons, dict[str, A
         held and _examples(vectors, range(len(train), len(labelled)), held.labels),
         len(classes),
         has_head,
+        weighs=not getattr(train, "has_views", False),  # whose vectors are their photo's
     )
     rows = {str(path): row for row, path in enumerate(labelled + unlabelled)}
     live = teachers if teaching_settings(run.config)["live"] else []
@@ -117,7 +122,11 @@ def consult_teachers(run: Run) -> Run:
     for each in record["members"]:
         say("teacher {name}: held-out accuracy {accuracy:.3f}, weight {weight:.2f}".format(**each))
     run = replace(run, notes={**run.notes, "teachers": record})
-    if not lessons.committee.weights.any():
+    is_taught = bool(lessons.committee.weights.any())
+    if run.has_auto_epochs:  # which counted every unlabelled file
+        used = auto_epochs(run.config, len(lessons.unlabelled) * is_taught)
+        run = replace(run, config=shortened(run.config, used / auto_epochs(run.config)))
+    if not is_taught:
         say("No teacher is better than the student on these images, so it trains without them")
         return run
     config = overridden(run.config, {})

@@ -1,5 +1,6 @@
 """Each teacher's own score and cost, and that of the whole committee, for a comparison."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -7,6 +8,8 @@ from mmengine.registry import DATASETS
 from torch import Tensor
 
 from ensemble_plugins.core.measures import count_flops
+from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.data.trained_on import trained_on
 from ensemble_plugins.engine.pipeline import prepare
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.scoring import Scorer
@@ -22,6 +25,15 @@ def _costs(teacher: Teacher, side: int) -> dict[str, int]:
         "parameters": sum(parameter.numel() for parameter in network.parameters()),
         "flops": count_flops(network, torch.zeros(1, 3, *(teacher.size or (side, side)))),
     }
+
+
+def _may_know_the_test(run: Run, source: object) -> bool:
+    """An export or a state dict has no record of its images, and a test that we cut may be those."""
+    if not isinstance(source, str) or not (path := Path(source)).exists():
+        return False
+    is_recorded = path.is_file() and trained_on(Checkpoint.read(path), run.config) is not None
+    is_validation = run.config.test_dataloader.dataset.get("split") == "val"
+    return is_validation or not (is_recorded or len(run.job.given_parts(run.config)) > 1)
 
 
 def score_teachers(run: Run) -> dict[str, Any]:
@@ -42,15 +54,17 @@ def score_teachers(run: Run) -> dict[str, Any]:
 
         return scorer.score(scorer.collect(results, "teachers"))
 
+    shares = committee.shares.tolist()
+    # A query that is a view of its photo would have that photo's own vector.
+    has_views = getattr(dataset, "has_views", False)
+    doubted = [has_views or _may_know_the_test(run, source) for source in run.config.teachers]
     members = [
         {"name": teacher.name, "weight": share}
-        | score(head.features(own), head.logits(own))
+        | ({} if knows else score(head.features(own), head.logits(own)))
         | _costs(teacher, dataset.size)
-        for (teacher, head), own, share in zip(
-            pairs, vectors, committee.shares.tolist(), strict=True
-        )
+        for (teacher, head), own, share, knows in zip(pairs, vectors, shares, doubted, strict=True)
     ]
-    if not (used := [each for each in members if each["weight"]]):
+    if not (used := [each for each in members if each["weight"]]) or any(doubted):
         return {"members": members, "committee": None}
     costs = {key: sum(each[key] for each in used) for key in ("parameters", "flops")}
     together = score(committee.joined(vectors), committee.logits(vectors))

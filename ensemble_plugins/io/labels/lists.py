@@ -6,7 +6,13 @@ from collections import defaultdict
 from pathlib import Path
 
 from ensemble_plugins.io.images import EXTENSIONS
-from ensemble_plugins.io.labels.tables import Columns, Entry, find_header, read_table
+from ensemble_plugins.io.labels.tables import (
+    Columns,
+    Entry,
+    find_header,
+    read_table,
+    refuse_lists_of_labels,
+)
 from ensemble_plugins.io.rows import Row, read_text
 from ensemble_plugins.io.split_names import part_named
 
@@ -85,6 +91,7 @@ def _without_header(path: Path, text: str, columns: Columns, skipped: list[str])
         if cells and len(cells) != width:
             raise row.error(f"{width + 1 + bool(part)} columns, as in the first row")
         entries.append(Entry(row, image, cells[0] if cells else "", part_named(part) or ""))
+    refuse_lists_of_labels(entries)
     return entries
 
 

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 from ensemble_plugins.io.images import holds_images, is_hidden, is_image, such_as
@@ -115,6 +116,26 @@ def _find_parts(root: Path, reading: Reading) -> dict[str, Path]:
     return found
 
 
+def _table_or_folders(root: Path, reading: Reading) -> Path:
+    """Return what labels a folder with no splits. A table in it must not be passed over."""
+    files = [path for path in sorted(root.iterdir()) if path.suffix.lower() in _TABLES]
+    tables = [
+        p for p in files if not is_hidden(p.name) and p.is_file() and has_labels(p, reading.columns)
+    ]
+    if len(tables) == 1 and len(_image_folders(root)) < 2 and not reading.classes:
+        return tables[0]
+    for table in tables if not reading.classes else ():
+        with suppress(FileNotFoundError):  # it is about other images
+            parts = read_samples(table, Reading(None, reading.columns, reading.images))
+            rows = parts.get("train", ())
+            if len(parts) > 1 or any(s.group or s.label not in s.path.parts for s in rows):
+                raise ValueError(
+                    f"{root} could be labelled by its folders or by {table.name}, which says more "
+                    f"or disagrees: pass --data {table} for the table, or --classes top"
+                )
+    return root
+
+
 def _same_leaf(one: str, other: str) -> bool:
     """Whether two paths end in one name, and differ only in levels that one of them lacks."""
     short, long = sorted((one.split("/"), other.split("/")), key=len)
@@ -173,7 +194,9 @@ def read_parts(
     """
     skipped = [] if skipped is None else skipped
     reading = Reading(classes, parse_columns(columns), Path(images) if images else None, skipped)
-    found = (_find_parts(root, reading) if root.is_dir() else {}) or {"train": root}
+    found = {"train": root}
+    if root.is_dir():
+        found = _find_parts(root, reading) or {"train": _table_or_folders(root, reading)}
     if (images or any(reading.columns.values())) and not any(map(Path.is_file, found.values())):
         raise ValueError(f"--columns and --images are for a table: give it as --data, not {root}")
     read: Parts = {part: [] for part in PARTS}

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from ensemble_plugins.io.images import EXTENSIONS
 from ensemble_plugins.io.rows import Row
 from ensemble_plugins.io.split_names import SPLIT_NAMES, part_named
 
@@ -119,23 +120,50 @@ def several_labels(row: Row, labels: str) -> ValueError:
     )
 
 
-def _refuse_lists_of_labels(entries: list[Entry], header: str) -> None:
+def refuse_lists_of_labels(entries: list[Entry], header: str = "") -> None:
     """Refuse cells such as ``cat|dog``. A single name may hold the same separators."""
     first = {entry.label: entry.row for entry in reversed(entries)}
     is_plural = _plain(header) in ("labels", "classes", "tags")
     # Two words may well be a name, as "orange juice" is beside "orange" and "juice".
-    for separator, least in (r"\s*[|;,]\s*", 1), (r"\s+", 1 if is_plural else 3):
+    rules = (r"\s*[|;]\s*", any, 1), (r"\s*,\s*", all, 1), (r"\s+", all, 1 if is_plural else 3)
+    for separator, enough, least in rules:
         words = {label: re.split(separator, re.sub(r"[][\"']", "", label)) for label in first}
         counts = Counter(word for own in words.values() for word in set(own))
         known = {own[0] for own in words.values() if len(own) == 1}
-        known |= {word for word, count in counts.items() if count > 1 and is_plural}
-        lists = [label for label, own in words.items() if own[1:] and known.issuperset(own)]
+        if is_plural and (known or separator != r"\s+"):
+            known |= {word for word, count in counts.items() if count > 1}
+        lists = [k for k, own in words.items() if own[1:] and enough(w in known for w in own)]
         if len(lists) >= least:
             raise several_labels(first[lists[-1]], repr(lists[-1]))
 
 
+def _roles_by_content(
+    path: Path, header: Header, rows: list[list[str]], columns: Columns
+) -> dict[str, int]:
+    """Return the roles, with those that a spare column shows by its cells alone."""
+    roles = _roles(path, header, columns)
+    spare = {
+        place: [cells[place] for cells in rows if place < len(cells) and cells[place]]
+        for place in range(len(header.cells))
+        if place not in roles.values()
+    }
+    if "path" not in columns and _plain(header.cells[roles["path"]]) == "id":  # perhaps a counter
+        files = [
+            p
+            for p, own in spare.items()
+            if own and all(Path(c).suffix.lower() in EXTENSIONS for c in own)
+        ]
+        roles["path"] = next(iter(files), roles["path"])
+    if "split" not in roles and "split" not in columns:
+        for place, own in spare.items():
+            if None not in (parts := {*map(part_named, own)}) and len(parts) > 1:
+                roles.setdefault("split", place)
+    return roles
+
+
 def read_table(path: Path, text: str, header: Header, columns: Columns) -> list[Entry]:
-    roles, rows = _roles(path, header, columns), list(_rows(path, text, header))
+    rows = list(_rows(path, text, header))
+    roles = _roles_by_content(path, header, [cells for _, cells in rows], columns)
     entries, width = [], len(header.cells)
     for row, cells in rows:
         if len(cells) <= max(roles["path"], roles["label"]) or any(cells[width:]):
@@ -145,7 +173,7 @@ def read_table(path: Path, text: str, header: Header, columns: Columns) -> list[
             raise row.error(f"an image's name under {header.cells[roles['path']]!r}")
         facts = (named.get(role, "") for role in ("label", "split", "group"))
         entries.append(Entry(row, named["path"], *facts))
-    _refuse_lists_of_labels(entries, header.cells[roles["label"]])
+    refuse_lists_of_labels(entries, header.cells[roles["label"]])
     # A column called `set` may be about something else.
     has_splits = "split" in roles and (
         "split" in columns

@@ -23,7 +23,8 @@ class BIERLoss(BoostedLoss):
             parameters stay its own.
         base_loss: a PML loss, by default multi-similarity.
         diversity: ``"activation"``, ``"adversarial"`` or ``"none"``.
-        diversity_weight: λ_div, against one member's loss.
+        diversity_weight: the paper's λ_div: the diversity loss's weight, relative to the loss of
+            one member. It is 0.02 by default.
         **kwargs: those of ``BoostedLoss``.
     """
 

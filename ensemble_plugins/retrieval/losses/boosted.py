@@ -68,7 +68,8 @@ class BoostedLoss(CompositeLoss):
         sizes: each member's width. The embeddings may be any tensor of their total width.
         base_loss: a PML loss, by default binomial deviance. It is copied for each member, with
             that member's slice of any proxies, so optimise the parameters of *this* loss.
-        weighting: how the earlier members steer the next. docs/retrieval.md gives the rules.
+        weighting: how the earlier members' similarities weight the pairs for the next member.
+            docs/retrieval.md lists the choices.
         reducer: replaces the base loss's reducer.
     """
 

@@ -18,7 +18,7 @@ from ensemble_plugins.retrieval.losses.base import CompositeLoss
 
 
 class SimilarityDistillationLoss(CompositeLoss):
-    """Makes the cosines between a batch's embeddings those of a teacher.
+    """Knowledge distillation of a teacher's cosine similarities between the images of a batch.
 
     Call it as ``loss(embeddings, ref_emb=teacher_embeddings)``, with both made from the same
     images. The widths may differ, and the teacher gets no gradient. A list of teachers'
@@ -28,8 +28,8 @@ class SimilarityDistillationLoss(CompositeLoss):
     Args:
         objective: ``"squared"``, the squared error of each cosine, or ``"relaxed_contrastive"``,
             which pulls a pair together as strongly as the teacher finds it alike.
-        sigma: for the relaxed contrastive loss, the teacher's squared distance at which a pair
-            counts as 1/e positive.
+        sigma: for the relaxed contrastive loss, the bandwidth of the soft labels. A pair at the
+            teacher's distance d counts as positive with the weight exp(-d² / ``sigma``).
     """
 
     def __init__(self, objective: str = "squared", sigma: float = 1.0, **kwargs: Any) -> None:

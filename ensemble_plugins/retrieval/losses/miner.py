@@ -17,8 +17,8 @@ class BoostingMiner(BaseMiner):
 
     Args:
         sizes: each member's width. Not needed for a ``BIEREmbedder``'s output.
-        threshold: the similarity that should part positive from negative pairs.
-        margin: how far on the right side a pair must be to be left out.
+        threshold: the similarity that should separate positive from negative pairs.
+        margin: pairs on the correct side of the threshold by more than this are left out.
     """
 
     def __init__(

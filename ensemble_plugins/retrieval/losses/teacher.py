@@ -14,7 +14,7 @@ from ensemble_plugins.teachers.projections import Projections, teacher_loss
 
 
 class TeacherLoss(CompositeLoss):
-    """Teaches an embedding its teachers' vectors, and which images they find alike.
+    """Knowledge distillation of the teachers' vectors, and of their similarities within a batch.
 
     Call it as ``loss(embeddings, ref_emb=teachers(images))``. Labels are not needed. It has one
     projection for each teacher, so give ``loss.parameters()`` to an optimiser.

@@ -46,7 +46,8 @@ class BIEREmbedder(nn.Module):
             ``MultiDepthTrunk``'s ``widths``: each member then reads its own part of the input.
         sizes: each member's width. Give this, or the next two.
         embedding_size: the total width, 512 by default.
-        members: how many, 3 by default. Their widths grow with their boosting weights.
+        members: the number of slices of the embedding, 3 by default. Their widths grow with
+            their boosting weights.
     """
 
     member_sizes: Tensor

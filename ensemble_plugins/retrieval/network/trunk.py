@@ -75,8 +75,8 @@ class MultiDepthTrunk(nn.Module):
 
     Args:
         backbone: a timm model, created with ``num_classes=0``.
-        depths: how many parts. If the last stage has too few blocks, its first gives several.
-            Or the names of the layers that give the parts before the last.
+        depths: the number of parts. If the last stage has too few blocks, several parts come from
+            its first block. Or a list of layer names, one for each part except the last.
         pooling: ``"auto"`` takes the generalised mean (GeM) of a map that ends in a ReLU, and is
             otherwise ``"stock"``: the class token if the model uses one, or else the average.
         image_size: the side of the images, if the backbone cannot take its default.

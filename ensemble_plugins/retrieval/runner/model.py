@@ -144,12 +144,12 @@ class TimmEmbedder(BaseModel):
             else:
                 loss = self.criterion(vectors, labels)
         terms = self.criterion._terms(loss) if isinstance(self.criterion, BIERLoss) else {}
-        if self.teacher_loss and self.lessons:
+        if self.teacher_loss and self.lessons and self.lessons.strength:
             targets, _ = self.lessons.for_batch(inputs, data_samples["path"], self.preprocessing)
             learnt = self.teacher_loss(vectors, ref_emb=joined_batch(targets))
             loss = loss + self.lessons.strength * self.teacher_weight * learnt
             terms["teachers"] = learnt.detach()
-        elif self.teacher_loss:  # in a merge's student. DDP needs a gradient for every weight
+        elif self.teacher_loss:  # faded, or in a merge. DDP needs a gradient for every weight
             loss = loss + 0 * sum(parameter.sum() for parameter in self.teacher_loss.parameters())
         if taught := self.distillation:
             distilled = taught.criterion(vectors, ref_emb=self._teachers_vectors(taught, inputs))

@@ -77,7 +77,7 @@ class Gallery:
     """Labelled vectors in a folder, with the model that makes them, to search and to change.
 
     Threads may share a gallery, and processes its folder. Each query sees the latest complete
-    update, whoever made it. The model is loaded with the first image, so vectors need none.
+    update, whoever made it. The model is loaded only when an image first has to be embedded.
 
     Args:
         index_dir: a folder that ``Gallery.create`` or ``ensemble-plugins index`` wrote.
@@ -203,7 +203,7 @@ class Gallery:
             labels: one for each item of ``images``. Without it, folders and lists give their own.
             ids: one for each item. A file's id is otherwise its path, and the id of anything
                 else comes from its content. An id that is in the gallery takes the new image.
-            replace: whether such an id may also change its label.
+            replace: whether an id that is already in the gallery may get a different label.
         """
         from ensemble_plugins.retrieval.search.catalogue import Catalogue
 

@@ -25,7 +25,7 @@ def _embedded_again(folder: Path, settings: Settings, items: list[Item], device:
 def restore_index(folder: Path, device: str = "cpu") -> dict[str, Any]:
     """Undo the latest such update, and leave what was added after it.
 
-    Whatever has to give way is kept in turn, so no call loses an image.
+    The images that this removes are saved for a later restore, so no call loses an image.
     """
     if not exists(folder):
         raise FileNotFoundError(f"no index in {folder}: make one with `index`")

@@ -62,9 +62,9 @@ class Update:
         if self.may_replace:
             return kept if new.label is None else new
         is_same_image, is_outranked = new.digest == old.digest, new.labelled_by < old.labelled_by
-        if new.label is None and (is_same_image or old.labelled_by != LabelSource.HAND):
+        if new.label is None and (is_same_image or old.labelled_by == LabelSource.FOLDER):
             return kept
-        if new.label is not None and is_outranked:
+        if new.label is not None and is_outranked and is_same_image:
             self.labels_kept += 1
             return kept
         if is_same_image and new.labelled_by != LabelSource.HAND:  # its folder or list has changed

@@ -4,10 +4,10 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from ensemble_plugins.classification.components import TimmClassifier
 from timm.task import TrainingTask
 
 from ensemble_plugins import distil
+from ensemble_plugins.classification.runner.model import TimmClassifier
 
 
 def create(name="test_resnet", classes=5, **options):

@@ -7,7 +7,7 @@ from mmengine import Config
 from mmengine.structures import InstanceData
 
 from ensemble_plugins.detection.heads import STOCK_HEADS
-from ensemble_plugins.detection.runner.job import export
+from ensemble_plugins.detection.runner.job import JOB
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 
 BASES = {
@@ -113,7 +113,7 @@ def test_a_trained_detector_exports_to_the_stock_head_with_the_same_detections(k
     torch.optim.Adam(detector.parameters()).step()
 
     meta = {"cfg": config.pretty_text, "dataset_meta": {"classes": list("abc")}}
-    export(Checkpoint(tmp_path, {"meta": meta, "state_dict": detector.state_dict()}), tmp_path)
+    JOB.export(Checkpoint(tmp_path, {"meta": meta, "state_dict": detector.state_dict()}), tmp_path)
     stock = init_detector(tmp_path / "config.py", str(tmp_path / "model.pth"), device="cpu")
     assert type(stock.bbox_head).__name__ == STOCK_HEADS[kind]
     expected, actual = (

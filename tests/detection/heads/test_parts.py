@@ -14,7 +14,7 @@ from ensemble_plugins.core.grid import margin_loss
 from ensemble_plugins.detection import BatchOccluders
 from ensemble_plugins.detection.export.stock import in_mmdet, stock_config
 from ensemble_plugins.detection.heads.parts import PartTemplates
-from ensemble_plugins.detection.runner.job import export
+from ensemble_plugins.detection.runner.job import JOB
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.config.loading import load_config
 
@@ -165,7 +165,7 @@ def test_the_export_has_neither_parts_nor_occluders(tmp_path):
     config.model.data_preprocessor.batch_augments = [{"type": "BatchOccluders"}]
     meta = {"cfg": config.pretty_text, "dataset_meta": {"classes": ["face"]}}
     trained = Checkpoint(tmp_path, {"meta": meta, "state_dict": model.state_dict()})
-    assert export(trained, tmp_path) == 0
+    assert JOB.export(trained, tmp_path) == 0
     stock = stock_config(trained)["model"]
     assert stock["type"] == "SingleStageDetector"
     assert "parts" not in stock

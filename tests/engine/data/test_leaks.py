@@ -145,7 +145,9 @@ def test_all_data_is_calibrated_on_images_that_train_only_at_the_end(cli, plain,
     key, temperature = "network.fc.weight", metrics["calibration"]["temperature"]
     final = Checkpoint.read("run/final.pth").state_dict[key]
     torch.testing.assert_close(final, last.state_dict[key] / temperature)
-    assert "trained on" in cli.error("test", *plain, "run/final.pth")
+    for split in ("val", "test"):
+        options = "--cfg-options", f"test_dataloader.dataset.split={split}"
+        assert "trained on" in cli.error("test", *plain, "run/final.pth", *options)
 
 
 def test_a_merge_scores_nothing_that_a_member_trained_on(cli, plain, given):

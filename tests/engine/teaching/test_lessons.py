@@ -160,3 +160,61 @@ def test_spare_teachers_come_only_with_unlabelled_images(marked):
     options = {"teaching.for_unlabelled": ["wise"]}
     assert "teachers" not in marked("alone", options=options)
     assert marked(options=options, unlabelled="more")["teachers"]["unlabelled_images"] == 8
+
+
+def test_a_teacher_that_may_have_seen_the_test_images_gets_no_score(cli, marked):
+    marked("big")
+    ensemble_plugins.export("big/final.pth", "export")
+    settings = {"teachers": ["export"], "seeds": 1, "cfg_options": OPTIONS}
+    scores = [
+        ensemble_plugins.compare(
+            "classification/split_head_demo", data=data, work_dir=folder, **settings
+        )["teachers"][0]["score"]
+        for data, folder in (("data", "given"), ("data/train", "cut"))
+    ]
+    assert [score is None for score in scores] == [False, True]
+
+
+def test_a_trial_on_validation_is_not_taught_the_test_images_either(marked):
+    write_marked(Path("more"), 4, 2, seed=9)
+    shutil.copytree("data", "more/all")
+    settings = {"teachers": ["wise"], "unlabelled": "more", "cfg_options": OPTIONS, "seeds": 1}
+    config = "classification/split_head_demo"
+    ensemble_plugins.compare(config, data="data", work_dir="run", split="val", **settings)
+    metrics = json.loads(Path("run/ensemble/seed0/metrics.json").read_text())
+    assert metrics["teachers"]["unlabelled_images"] == 8
+
+
+def test_unlabelled_images_that_go_unused_do_not_shorten_the_training(marked):
+    options = {"train_cfg.max_epochs": "auto", "auto_epochs.passes": 1, "auto_epochs.min_steps": 9}
+    for copy in "abc":
+        shutil.copytree("data", f"copies/{copy}")
+    marked(teachers=["wise"], unlabelled="copies", options=options)
+    assert Checkpoint.read("run/final.pth").meta["iter"] == 9
+
+
+SMALL = {f"{part}_dataloader.dataset.size": 32 for part in ("train", "test")}
+SMALL |= {"model.pretrained": False, "train_cfg.max_epochs": "auto", "auto_epochs.passes": 1}
+SMALL |= {"auto_epochs.min_steps": 2}
+
+
+def test_the_default_embedder_learns_a_catalogue_and_then_all_its_data(marked):
+    shutil.rmtree("data")
+    write_marked(Path("data"), 12, 4)
+    write_marked(Path("more"), 4, 2, seed=9)
+    options = SMALL | {"choose": None, "train_dataloader.sampler.images": 16}
+    settings = {"model": "test_resnet", "teachers": ["wise"], "unlabelled": "more"}
+    metrics = marked("run", "retrieval/bier_resnet18", options, all_data=True, **settings)
+    assert metrics["teachers"]["members"][0]["weight"] == 1
+    assert len(Checkpoint.read("run/final.pth").meta["trained_on"]) == 48 + 8
+
+
+def test_the_default_classifier_on_another_model_tests_merges_and_distils(cli, marked):
+    config = "classification/ensemble_resnet18"
+    trained = marked("a", config, SMALL, model="test_resnet", teachers=["wise"])
+    options = "--data", "data", "--cfg-options", *(f"{k}={v}" for k, v in SMALL.items())
+    assert cli.json("test", config, "a/final.pth", *options)["nll"] == pytest.approx(trained["nll"])
+    marked("b", config, SMALL, model="test_convnext", teachers=[])
+    flags = "--work-dir", "merged", "--config", config
+    merged = cli.json("merge", "a/final.pth", "b/final.pth", *flags, *options)
+    assert "distilled" in merged["merge"]["validation"]

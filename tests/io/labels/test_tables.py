@@ -117,3 +117,33 @@ def test_a_training_row_with_no_label_is_an_unlabelled_image(read):
 def test_a_group_cannot_lie_in_two_splits(read):
     with pytest.raises(ValueError, match=r"group 'g' .* is in both train and test"):
         read("path,label,split,group / 1.png,x,train,g / 2.png,x,test,g", "1.png 2.png")
+
+
+def test_a_column_of_file_names_goes_before_a_counter_and_any_column_may_hold_splits(read):
+    text = "id,photo,label,dataset / 2,1.png,a,train / 1,2.png,b,Test"
+    assert read(text, "1.png 2.png") == {"train": "1.png=a", "test": "2.png=b"}
+
+
+@pytest.mark.parametrize("header", ["path,label / ", ""])
+def test_several_labels_are_refused_though_one_never_stands_alone(read, header):
+    with pytest.raises(ValueError, match="several labels"):
+        read(f"{header}1.png,cat|dog / 2.png,cat / 3.png,bird|dog", "1.png 2.png 3.png")
+
+
+def test_names_of_two_words_are_not_several_labels(read):
+    rows = "1.png,red apple / 2.png,green apple / 3.png,red pepper / 4.png,green pepper"
+    assert "4.png=green pepper" in read(f"path,labels / {rows}", "1.png 2.png 3.png 4.png")["train"]
+
+
+def test_a_table_among_class_folders_is_never_passed_over(read, tmp_path):
+    agreeing, folders = "path,label / a/1.png,a / b/2.png,b", {"train": "a/1.png=a b/2.png=b"}
+    assert read(agreeing, "a/1.png b/2.png", source=tmp_path) == folders
+    for text in ("path,label / a/1.png,x", "path,label,split / a/1.png,a,train / b/2.png,b,test"):
+        with pytest.raises(ValueError, match=r"by its folders or by labels\.csv"):
+            read(text, source=tmp_path)
+        assert read(text, source=tmp_path, classes="top") == folders
+
+
+def test_a_folder_with_one_table_and_no_class_folders_is_that_table(read, tmp_path):
+    found = read("image_id,label / 1,x / 2,y", "images/1.png images/2.png", source=tmp_path)
+    assert found == {"train": "images/1.png=x images/2.png=y"}

@@ -319,3 +319,11 @@ def test_a_full_disk_names_the_file_and_loses_nothing(cli, room_for, model, inde
     assert Gallery(index).labels == labels
     assert sorted(path.name for path in tmp_path.iterdir()) == ["index", "photos"]
     assert sorted(index.rglob("*")) == files
+
+
+def test_a_new_photo_under_an_old_name_never_takes_the_old_label(cli, model, photos, index):
+    (gallery := Gallery(index)).add([photos / "class0/0.png"], ["tea"], replace=True)
+    Image.new("RGB", (32, 32), "red").save(photos / "class0/0.png")
+    assert "is in the gallery as 'tea'" in cli.error("index", model, photos, index)
+    cli("index", model, photos, index, "--replace")
+    assert gallery.labels[str(photos / "class0/0.png")] == "class0"
