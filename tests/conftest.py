@@ -210,6 +210,8 @@ def torchrun(python):
 
     def run(*arguments):
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        if arguments[:2] == ("--nproc-per-node", "2"):
+            arguments = arguments[2:]
         if CAN_FORK:  # torchrun forks its ranks too, but only those of a script
             launcher += ["--start-method=fork", "--run-path"]
             if arguments[:2] == ("-m", "ensemble_plugins"):

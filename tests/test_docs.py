@@ -57,7 +57,7 @@ def test_the_state_dict_of_the_timm_snippet_exports_and_predicts(cli, snippets):
 def test_the_readmes_lines_train_each_host(snippets, tmp_path):
     *loops, detector = snippets("../README.md")
     for code, host in zip(loops, (classification, retrieval), strict=True):
-        network = timm.create_model("test_resnet", num_classes=4)
+        network = timm.create_model("test_resnet", num_classes=4 * (host is classification))
         names = {"timm": timm, "model": network, "backbone": network, "base_loss": None}
         names |= {"images": torch.randn(8, 3, 32, 32), "labels": torch.arange(8) % 4}
         exec(offline(code), names := names | {name: getattr(host, name) for name in host.__all__})

@@ -1,6 +1,7 @@
 """The manual's tables, from the committed scores.
 
-A page marks one with ``<!-- KIND STUDY ... -->`` and ``<!-- end -->``, and KIND names a function here.
+A page marks one with ``<!-- KIND STUDY ... -->`` and ``<!-- end -->``.
+KIND names a function here.
 """
 
 import re

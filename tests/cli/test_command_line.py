@@ -34,7 +34,7 @@ HOSTS = {"timm", "pytorch_metric_learning", "faiss", "mmengine", "mmcv", "mmdet"
         ("train retrieval/demo --cfg-options model.loss.diversty=none", "diversty"),
         ("train detection/demo --cfg-options model.bbox_head.type=Nope", "Nope"),
         ("compare classification/demo --seeds 0", "--seeds"),
-        ("train detection/demo --classes leaf", "--classes is for folders"),
+        ("train detection/demo --classes leaf", "--classes is for labelled images"),
         ("train classification/demo --cfg-options validate.evry=2", "every"),
         ("train classification/demo --cfg-options load_from=gone.pth", "no checkpoint at gone.pth"),
         ("predict . a.jpg", "no export.json"),

@@ -39,7 +39,7 @@ def test_without_data_the_weights_are_averaged(cli, members):
         stock = timm.create_model(f"local-dir:export{number}", pretrained=True)
         torch.testing.assert_close(stock.fc.weight, (members[0][LAYER] + members[1][LAYER]) / 2)
         assert stock.pretrained_cfg["mean"][0] == (0.1 if number == 1 else 0.5)
-    assert "pass --config" in cli.error("merge", "0.pth", "1.pth", "--work-dir", "bare")
+    assert "pass --model" in cli.error("merge", "0.pth", "1.pth", "--work-dir", "bare")
 
 
 def test_with_data_each_model_is_reported_and_the_best_is_kept(cli, plain, members):

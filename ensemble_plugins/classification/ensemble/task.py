@@ -148,7 +148,8 @@ class EnsembleTask(ClassificationTask):
 
     def get_task_state(self, module: nn.Module | None = None, ema: bool = False) -> dict[str, Any]:
         head = head_of(self.get_eval_model(module, ema))
-        return {"format_version": STATE_VERSION, "ensemble": head.state_dict(), "steps": self.steps}
+        steps = {"steps": self.steps} if self.steps else {}
+        return {"format_version": STATE_VERSION, "ensemble": head.state_dict(), **steps}
 
     def get_checkpoint_state(self, ema: bool = False, **kwargs: Any) -> dict[str, Any]:
         """Keep ``state_dict`` stock, so that timm's ``validate.py`` reads it without us."""

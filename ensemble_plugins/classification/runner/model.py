@@ -131,7 +131,7 @@ class TimmClassifier(BaseModel):
     def _losses(self, inputs: Tensor, samples: dict[str, Any]) -> dict[str, Tensor]:
         labels, vectors = samples["label"], None
         if self.mix or self.lessons:
-            labels, vectors = self.targets(inputs, labels, samples["path"])
+            labels, vectors = self.targets(inputs, labels, samples.get("path", ()))
         if self.mix:
             inputs, shares = self._mixed(inputs)
             with torch.autocast(inputs.device.type, enabled=False):

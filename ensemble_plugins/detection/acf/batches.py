@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from mmdet.registry import DATASETS
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 
 from ensemble_plugins.core.checks import check_count, check_weight
 from ensemble_plugins.detection.acf import shapes
@@ -80,6 +80,8 @@ class FaceWindows(Dataset):
     """
 
     negatives: Tensor
+    is_seeded = False
+    """Whether the loader seeds each epoch differently, as ours does."""
 
     def __init__(
         self,
@@ -239,6 +241,10 @@ class FaceWindows(Dataset):
     def __getitem__(self, index: int) -> dict[str, Any]:
         if index >= self.steps:
             raise IndexError(index)
+        if (worker := get_worker_info()) and not self.is_seeded:
+            # mmengine gives a worker the same seed every epoch, which would repeat every batch.
+            torch.manual_seed(worker.seed)
+            self.is_seeded = True
         faces, negatives, crops = self.batch
         picks = torch.randint(len(self.positives), (faces,))
         background = self.negatives.index_select(

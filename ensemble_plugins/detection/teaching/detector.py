@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from mmdet.models.detectors import BaseDetector
 from mmdet.registry import MODELS
 from mmengine import ConfigDict
@@ -120,6 +121,8 @@ class TaughtDetector(BaseDetector):
         terms = [self._distil(batch_inputs[: len(samples)], [s.img_shape for s in samples], own)]
         if extra := [s.unlabelled for s in samples if "unlabelled" in s]:
             images = self.data_preprocessor({"inputs": extra}, False)["inputs"]
+            # Some detectors leave it to their pipeline to pad to the neck's coarsest stride.
+            images = F.pad(images, (0, -images.shape[3] % 32, 0, -images.shape[2] % 32))
             _, own = self._watch(lambda: self.extract_feat(images))
             terms.append(self._distil(images, [each.shape[1:] for each in extra], own))
         return {**losses, "loss_teachers": self.teacher_weight * torch.stack(terms).mean()}

@@ -98,6 +98,8 @@ def build_loader(settings: dict[str, Any], seed: int | None, diff_rank_seed: boo
     if is_open and "size" in settings["dataset"]:
         rest["batch_size"] = _CPU_TEST_BATCH if device == "cpu" else _GPU_TEST_BATCH
     stock = Runner.build_dataloader(rest, seed, diff_rank_seed)
+    if hasattr(stock.dataset, "is_seeded"):  # it would otherwise seed its workers itself
+        stock.dataset.is_seeded = True
     batches: Any = stock.batch_sampler
     if is_open and device != "cpu" and getattr(stock.dataset, "test_mode", False):
         batches = _same_size_batches(stock)

@@ -28,7 +28,7 @@ def _costs(teacher: Teacher, side: int) -> dict[str, int]:
 
 
 def _may_know_the_test(run: Run, source: object) -> bool:
-    """An export or a state dict has no record of its images, and a test that we cut may be those."""
+    """An export or a state dict has no record of its images, which a cut test may hold."""
     if not isinstance(source, str) or not (path := Path(source)).exists():
         return False
     is_recorded = path.is_file() and trained_on(Checkpoint.read(path), run.config) is not None

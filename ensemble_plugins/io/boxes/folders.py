@@ -98,7 +98,8 @@ def _cut(images: list[BoxImage], part: str, stable: bool) -> tuple[list[BoxImage
     if stable:
         groups = content_groups([image.path for image in images])
         with_boxes = {group for group, image in zip(groups, images, strict=True) if image.objects}
-        held = held_out_groups(part, [with_boxes, set(groups)], _SHARES[part])
+        # The occlusion report covers each scored image with a patch of another.
+        held = held_out_groups(part, [with_boxes, set(groups)], _SHARES[part], (2, 1))
         sides = [group in held for group in groups]
     else:
         sides = [number % round(1 / _SHARES[part]) == 0 for number in range(len(images))]

@@ -34,14 +34,18 @@ def test_the_loss_is_the_divergence_from_the_teachers_mean():
     torch.testing.assert_close(task(images)["loss"], taught)
     task.train()(images, labels)["loss"].backward()
     assert student.fc.weight.grad.any()
-    torch.testing.assert_close([net.state_dict() for net in task.teachers.networks], before)
+    torch.testing.assert_close(
+        [each.network.state_dict() for each in task.distillation.teachers.teachers], before
+    )
 
 
 def test_a_teacher_sees_the_image_in_its_own_size_and_normalisation():
     overlay = {"mean": (0.1, 0.2, 0.3), "std": (0.2, 0.2, 0.4)}
     student, teacher = create(), create("test_vit", pretrained_cfg_overlay=overlay, img_size=48)
     task, seen = distil(student, [teacher]), []
-    task.teachers.networks[0].register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    task.distillation.teachers.teachers[0].network.register_forward_pre_hook(
+        lambda _, args: seen.append(args[0])
+    )
     task(torch.zeros(2, 3, 32, 32))  # the student's mean colour, 0.5
     expected = torch.tensor([2.0, 1.5, 0.5])[:, None, None].expand(2, 3, 48, 48)
     torch.testing.assert_close(seen[0], expected)

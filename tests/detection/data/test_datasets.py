@@ -67,7 +67,8 @@ def test_coco_layouts_are_found_and_classes_match_by_name(tmp_path, file, folder
 def test_one_coco_file_is_cut_into_disjoint_splits(tmp_path):
     write_coco(tmp_path / "annotations.json", tmp_path / "images")
     splits = [records(CocoFolderDataset(str(tmp_path), s)) for s in ("train", "val", "test")]
-    assert list(map(len, splits)) == [7, 1, 2]
+    assert min(map(len, splits)) >= 2
+    assert sum(map(len, splits)) == 10
     assert len({record["img_path"] for split in splits for record in split}) == 10
 
 

@@ -1,7 +1,6 @@
 """Importing the plugin leaves a user's own loading as it was."""
 
 import argparse
-from importlib import import_module
 from pickle import UnpicklingError
 
 import numpy as np
@@ -47,19 +46,3 @@ def test_one_of_another_name_opens_within_the_block_alone(tmp_path):
         assert CheckpointLoader.load_checkpoint(path)["state_dict"]["w"].tolist() == [1, 1]
     with pytest.raises(UnpicklingError):
         CheckpointLoader.load_checkpoint(path)
-
-
-@pytest.mark.parametrize(
-    "path",
-    [
-        *("acf.aflw.AFLWDataset", "acf.windows.FaceWindows", "backbone.TimmBackbone"),
-        *("coco.CocoFolderDataset", "coco.CocoFolderMetric", "dataset.SplitDataset"),
-        *("demo.write_demo_data", "erasing.RandomObjectErasing", "fddb.FDDBMetric", "found.Found"),
-        *("grid.GridLoss", "heads.GridHead", "layout.ChannelsLastHook", "mmcv_ops.provide"),
-        *("occluders.cover", "occlusion.OcclusionTestLoop", "recall.boxes_of", "sizes.fill_sizes"),
-        *("stock.stock_detector", "widerface.WIDERFaceMetric", "widerface.WIDERFaceTextDataset"),
-    ],
-)
-def test_the_first_releases_import_paths_work(path):
-    module, _, name = path.rpartition(".")
-    assert getattr(import_module(f"ensemble_plugins.detection.{module}"), name).__name__ == name

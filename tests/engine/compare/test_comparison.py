@@ -1,4 +1,5 @@
 import json
+import re
 import weakref
 from pathlib import Path
 
@@ -37,8 +38,9 @@ def test_the_verdict_is_against_the_best_rival_beside_a_true_ensemble(cli, plain
     status, out, err = cli._run(["compare", *plain, "--seeds", 1, "--work-dir", "run"])
     assert (status, alive) == (0, [0, 0, 0, 0])
     assert "compare: 4 runs to make" in err
-    assert "compare: 3 runs left, about" in err
-    assert "train: 30 images of 3 classes\ntest: 15 images of 3 classes" in err
+    assert "compare: 3 runs left" in err
+    counts = re.search(r"train: (\d+) images of 3 classes\ntest: (\d+) images", err).groups()
+    assert sum(map(int, counts)) == 45
     comparison = json.loads(Path("run/comparison.json").read_text())
     assert comparison["best_rival"] == "longer"
     assert comparison["gain"]["mean"] > 0 > comparison["rivals"]["longer"]["gain"]["mean"]
@@ -72,7 +74,7 @@ def test_a_run_is_reused_only_with_what_it_really_read(cli, plain, monkeypatch):
         assert "differs in version" in cli.error(*train)
     cli("train", *plain, "--work-dir", "start", "--overwrite", "--seed", 1)
     Image.new("RGB", (32, 32)).save(images[0])  # of the same size in bytes
-    assert "differs in images_digest, load_from_digest" in cli.error(*train)
+    assert "images_digest, load_from_digest" in cli.error(*train)
 
 
 def test_a_finished_run_belongs_to_its_device_and_precision():

@@ -47,7 +47,7 @@ def test_each_arm_searches_around_its_own_settings_and_only_those_it_has():
 
 @pytest.mark.parametrize("name", shipped_configs())
 def test_every_shipped_config_can_be_tuned(name):
-    assert all(LR in ranges for ranges in ranges_of(name).values())
+    assert all(LR in ranges for ranges in ranges_of(name, f"{LR}=0.001").values())
     refuse_to_choose_on_test(load_config(name), name)
 
 
@@ -115,6 +115,10 @@ def test_the_number_of_trials_is_bounded(cli, trials):
 def test_tuning_on_the_test_set_is_refused(cli):
     base = "mmdet::retinanet/retinanet_r18_fpn_1x_coco.py"
     Path("mine.py").write_text(f"_base_ = {base!r}\nbaseline = dict(randomness=dict(seed=0))")
+    Path("annotations").mkdir()
+    for part in ("train", "val"):
+        coco = {"categories": [{"id": number} for number in range(80)]}
+        Path(f"annotations/instances_{part}2017.json").write_text(json.dumps(coco))
     assert "on the test set" in cli.error("compare", "mine.py", "--data", ".", "--tune", 2)
     config = Config.fromfile("mine.py")
     config.val_dataloader.batch_size = 5

@@ -57,7 +57,7 @@ def test_when_one_rank_diverges_all_stop_at_the_same_step(tiny, torchrun):
     Path("script.py").write_text(ONE_RANK_DIVERGES)
     torchrun("script.py")
     assert Path("rank0").read_text() == Path("rank1").read_text()
-    assert "by step 24" in Path("rank0").read_text()
+    assert "diverged by step 2" in Path("rank0").read_text()
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")

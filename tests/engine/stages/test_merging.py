@@ -105,6 +105,7 @@ def test_a_treenets_branches_merge_into_a_stock_model(cli, plain, train):
 )
 def test_the_other_jobs_merge_and_have_a_ceiling(cli, small_demos, job, option):
     options = "train_cfg.max_epochs=1", "merge.members=2", *option.split()
+    options += ("train_dataloader.dataset.split=train",)  # so that `merge` may choose
     cli("compare", f"{job}/demo", "--seeds", 1, "--work-dir", "run", "--cfg-options", *options)
     comparison = json.loads(Path("run/comparison.json").read_text())
     assert comparison["ceiling"]["flops"] == 2 * comparison["ensemble"]["flops"]

@@ -19,7 +19,7 @@ demo_data = False
 overlay = dict(mean=(0.9, 0.1, 0.4), std=(0.1, 0.6, 0.3))
 model = dict(model_kwargs=dict(pretrained_cfg_overlay=overlay))
 train_cfg = dict(max_epochs=1)
-train_dataloader = dict(sampler=dict(images=100), dataset=dict(size=40))
+train_dataloader = dict(sampler=dict(images=100), dataset=dict(size=40, stable_splits=False))
 test_dataloader = dict(dataset=dict(size=40, crop_share=0.7, interpolation="nearest"))
 """
 BY_ONNX = """
