@@ -212,6 +212,8 @@ def backbones(studies: dict[str, Study]) -> Rows:
             runs = _arms(study, data_set)
             if "baseline" not in runs:
                 continue
+            if "teachers=None" in study.options:
+                runs["untaught"] = runs.pop("ensemble")
             single, ours = runs["baseline"], runs.get("ensemble")
             cells = [
                 _gain(study.metric, runs[arm], single) if arm in runs else "not run"

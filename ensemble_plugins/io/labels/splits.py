@@ -122,7 +122,8 @@ def _table_or_folders(root: Path, reading: Reading) -> Path:
     tables = [
         p for p in files if not is_hidden(p.name) and p.is_file() and has_labels(p, reading.columns)
     ]
-    if len(tables) == 1 and len(_image_folders(root)) < 2 and not reading.classes:
+    is_described = reading.images or any(reading.columns.values())
+    if len(tables) == 1 and (is_described or len(_image_folders(root)) < 2) and not reading.classes:
         return tables[0]
     for table in tables if not reading.classes else ():
         with suppress(FileNotFoundError):  # it is about other images

@@ -86,7 +86,7 @@ def test_columns_and_images_name_the_rest(read, tmp_path):
     with pytest.raises(ValueError, match="'shelf' is missing as the group column"):
         read(text, columns=f"{columns},group=shelf")
     with pytest.raises(ValueError, match="are for a table"):
-        read(text, source=tmp_path, columns=columns)
+        read(text, "a/x/1.jpg", source=tmp_path / "a", columns=columns)
 
 
 def test_a_competitions_folder_is_read_without_its_test_ids(read, tmp_path):
