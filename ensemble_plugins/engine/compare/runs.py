@@ -59,14 +59,15 @@ class Runs:
             self.expected = {choose.FOLDER: single.trial_seconds(share)}
             self.expected |= {name: each.seconds(share) for name, each in self.forecasts.items()}
             once = sum(each.teaching.once for each in self.forecasts.values())
-            return single.reading + once + self._remaining() + _REPORT_SECONDS
+            return single.reading + once + self._remaining()
 
         return plan_time(self.run, seconds)
 
     def _remaining(self) -> float:
         """An arm's first run also paid for what the later ones share, so it counts last."""
         taken = {arm: times[1:] for arm, times in self.seconds.items()}
-        return sum(
+        ending = _REPORT_SECONDS + sum(each.teaching.scoring for each in self.forecasts.values())
+        return ending + sum(
             count * statistics.fmean(taken.get(arm) or [self.expected[arm]])
             for arm, count in self.left.items()
             if count > 0
@@ -81,7 +82,7 @@ class Runs:
         self.left[arm] -= 1
         self.seconds[arm].append(seconds)
         if self.expected:
-            current_command().expect(left := self._remaining() + _REPORT_SECONDS)
+            current_command().expect(left := self._remaining())
         if self.left.total() > 0:
             about = f", about {clock(left)}" if self.expected else ""
             say(f"compare: {self.left.total()} runs left{about}")

@@ -1,7 +1,7 @@
 """What a run's teachers will cost, for the forecast of its time."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,8 @@ class TeachingCosts(NamedTuple):
     each_image: float = 0
     """In every step, if the teachers run live."""
     unlabelled: Sequence[Path] = ()
+    scoring: float = 0
+    """To score the teachers themselves, at the end of a comparison."""
 
 
 def teaching_costs(run: Run, datasets: Mapping[str, Any], scores_teachers: bool) -> TeachingCosts:
@@ -33,10 +35,16 @@ def teaching_costs(run: Run, datasets: Mapping[str, Any], scores_teachers: bool)
     _, labelled, unlabelled = lesson_images(run, datasets)
     tested = datasets["test"].image_paths() if scores_teachers else []
     teachers, student = load_teachers(run.config), frozen_student(run)
-    classes, paths = datasets["train"].metainfo["classes"], labelled + unlabelled + tested
-    each_run = _EACH_TEACHER * len(teachers)
-    passes = [seconds_to_pass(run, t, paths, with_logits=t.classes == classes) for t in teachers]
-    each_image, once = map(math.fsum, zip(*passes, strict=True))
-    once += seconds_to_pass(run, student, labelled)[1] + each_run * scores_teachers
+    classes, each_run = datasets["train"].metainfo["classes"], _EACH_TEACHER * len(teachers)
+
+    def passing(paths: list[Path]) -> Iterable[float]:
+        passes = [
+            seconds_to_pass(run, t, paths, with_logits=t.classes == classes) for t in teachers
+        ]
+        return map(math.fsum, zip(*passes, strict=True))
+
+    each_image, once = passing(labelled + unlabelled)
+    once += seconds_to_pass(run, student, labelled)[1]
+    scoring = each_run + [*passing(tested)][1] if tested else 0
     is_live = teaching_settings(run.config)["live"]
-    return TeachingCosts(once, each_run, each_image * is_live, unlabelled)
+    return TeachingCosts(once, each_run, each_image * is_live, unlabelled, scoring)

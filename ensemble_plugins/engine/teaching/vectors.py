@@ -45,12 +45,15 @@ def _cache(run: Run, teacher: Teacher, with_logits: bool) -> VectorCache:
 def seconds_to_pass(
     run: Run, teacher: Teacher, paths: Sequence[Path], *, with_logits: bool = False
 ) -> tuple[float, float]:
-    """Return the seconds for one image, and for those not yet cached. This passes one batch."""
-    with quiet():
-        each = vectors_of(run, teacher, first := paths[:_BATCH], with_logits=with_logits).seconds
+    """Return the seconds for one image, and for those not yet cached. This passes two batches."""
+    batches = filter(None, [paths[:_BATCH], paths[_BATCH : 2 * _BATCH]])
+    with quiet():  # the first is slower, since it compiles kernels
+        each = min(
+            vectors_of(run, teacher, b, with_logits=with_logits).seconds / len(b) for b in batches
+        )
     digests = [facts.digest for facts in inspect_images(paths)]
     missing = len(set(digests)) - len(_cache(run, teacher, with_logits).read(digests))
-    return each / len(first), each / len(first) * missing
+    return each, each * missing
 
 
 def vectors_of(

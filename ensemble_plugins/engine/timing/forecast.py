@@ -56,7 +56,7 @@ class Forecast:
         epochs = config.train_cfg.get("max_epochs")
         steps = config.train_cfg.max_iters if epochs is None else epochs * self.epoch_steps
         seconds = self.speeds.build + self.speeds.start * self.images["train"]
-        if config.get("ema"):
+        if config.get("ema") and self.speeds.has_batch_norm:
             seconds += _FORWARD * self.step * min(BATCHES, self.epoch_steps)
         if validate := validation_settings(config):
             seconds += self._scoring("validation") * (epochs or steps) / validate["every"]
@@ -66,19 +66,17 @@ class Forecast:
         return self.speeds.predict * self.images.get(part, 0)
 
     def _around(self) -> float:
-        """All of a run but its training, its teachers and its test."""
+        """All of a run but its training, its teachers and its scoring."""
         config, build = self.run.config, self.speeds.build
         seconds = self.listing + _BUILDS_TO_FINISH * build
-        seconds += is_auto(config) * (build + _RANGE_TEST_STEPS * self.step)
-        return seconds + (config.get("calibrate") is True) * 2 * (
-            build + self._scoring("validation")
-        )
+        return seconds + is_auto(config) * (build + _RANGE_TEST_STEPS * self.step)
 
     def seconds(self, share: float = 1) -> float:
         config, plan = shortened(self.run.config, share), self.run.plan
         total = self._around() + self.teaching.each_run + self._scoring("test")
-        if config.get("all_data") and config.get("calibrate") is True:
-            total += self._training(shortened(config, 0.1))
+        if config.get("calibrate") is True:
+            total += 2 * (self.speeds.build + self._scoring("validation"))
+            total += self._training(shortened(config, 0.1)) if config.get("all_data") else 0
         if not plan:
             return total + self._training(config)
         members = (plan.member_config(config, 0, number) for number in range(plan.members))

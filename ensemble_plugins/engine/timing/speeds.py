@@ -1,6 +1,7 @@
 """Timing a few steps of a run's model before the run, in a folder that is thrown away."""
 
 import copy
+import math
 import tempfile
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from mmengine.dist import broadcast_object_list, get_world_size
 from mmengine.registry import DATASETS
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from ensemble_plugins.engine.config.editing import overridden
 from ensemble_plugins.engine.config.errors import config_errors
@@ -28,7 +30,7 @@ class Speeds(NamedTuple):
     """Seconds on the clock."""
 
     build: float
-    """To build the model and its Runner."""
+    """To build the model."""
     step: float
     first_read: float
     """What an image costs more the first time, before its resized copy is kept."""
@@ -36,6 +38,8 @@ class Speeds(NamedTuple):
     """What the hooks spend on each training image before the first step."""
     predict: float
     """For one image."""
+    has_batch_norm: bool = False
+    """Whether it has statistics to measure again at the end."""
 
 
 def _seconds(work: Callable[[], object], device: str) -> float:
@@ -59,7 +63,7 @@ def _steady_seconds(work: Callable[[], object], device: str, least: float) -> fl
 
 
 def _measure(run: Run, folder: Path) -> Speeds:
-    config, device, started = overridden(run.config, {}), run.device, time.monotonic()
+    config, device = overridden(run.config, {}), run.device
     workers = config.train_dataloader.get("num_workers", default_workers(device))
     config.train_dataloader.num_workers = config.test_dataloader.num_workers = 0
     config.param_scheduler, config.optim_wrapper.optimizer.lr = None, 1e-8
@@ -77,7 +81,8 @@ def _measure(run: Run, folder: Path) -> Speeds:
         runner.optim_wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
         runner.call_hook("before_run")
         runner._init_model_weights()
-    build, batches = time.monotonic() - started, list[Any]()
+    # The first model of a process also paid for imports and downloads.
+    build, batches = _seconds(lambda: runner.build_model(config.model), device), list[Any]()
 
     def read() -> None:
         loader.set_epoch(0)
@@ -93,6 +98,8 @@ def _measure(run: Run, folder: Path) -> Speeds:
         loading, turns = _seconds(read, device) / len(batches), cycle(batches)
         runner.model.train()
         compute = _steady_seconds(step, device, _LEAST_SECONDS)
+    norms = [layer for layer in runner.model.modules() if isinstance(layer, _BatchNorm)]
+    has_batch_norm = any(layer.training for layer in norms)
     scored = run.splits and (run.splits.test or run.splits.validation)
     predict = 0.0
     if scored:
@@ -107,8 +114,9 @@ def _measure(run: Run, folder: Path) -> Speeds:
         build,
         max(compute, loading / workers) if workers else compute + loading,
         max(0, first - again) / images / max(1, workers),
-        start / len(dataset),
+        min(start / len(dataset), predict / 2 or math.inf),  # much of it is a fixed cost
         predict,
+        has_batch_norm,
     )
 
 
