@@ -1,5 +1,6 @@
 """One function for each command. Imports are local, so a command loads only what it needs."""
 
+import io
 import os
 import sys
 import warnings
@@ -124,6 +125,8 @@ def predict(args: Namespace) -> None:
     records = model.stream(args.images, top_k=args.top_k, threshold=args.threshold, progress=True)
     records = _drawn(records, args.draw, draw_prediction)
     if args.format == "csv":
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack the labels' letters
+            sys.stdout.reconfigure(encoding="utf-8")
         write_csv(records, sys.stdout, args.top_k)
     else:
         _print_lines(records)
