@@ -45,6 +45,13 @@ def test_a_classifiers_loss_is_the_cpus(settings, dtype, tolerance):
     check_against_cpu(model, classifier_loss, torch.randn(16, 3, 32, 32), dtype, tolerance)
 
 
+@precisions
+def test_a_taught_classifiers_loss_is_the_cpus(dtype, tolerance):
+    teachers = [timm.create_model("test_convnext")]
+    model = timm.create_model("ensemble_test_resnet", num_classes=4, teachers=teachers).eval()
+    check_against_cpu(model, classifier_loss, torch.randn(16, 3, 32, 32), dtype, tolerance)
+
+
 def test_a_checkpointed_treenet_under_data_parallel_has_the_cpus_loss():
     def loss_of(model, images, labels):
         if images.is_cuda:
