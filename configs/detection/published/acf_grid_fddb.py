@@ -12,7 +12,7 @@ model = dict(
     bbox_head=dict(type="PoseTemplates", yaws=1, rolls=(0,)),
     grid=dict(weight=1.0, block_size=4, loss="hinge", deep_supervision=0.0),
     refiner=dict(type="FaceRefiner", shape="ellipse", loss="iou"),
-    test_cfg=dict(min_face=42, scales_per_octave=4, exact_every=4, score_thr=0.45),
+    test_cfg=dict(min_face=42, scales_per_octave=4, exact_every=2, score_thr=0.45),
 )
 
 train_dataloader = dict(
