@@ -243,8 +243,8 @@ def fine_tuning(shell):
     shell.cli(*training, *brief, *short.split(), *(f"{key}=(64,64)" for key in sizes))
     shell.cli(*comparing, "--seeds", 1, "--teacher", "run/final.pth", *brief)
     for arm, is_taught in ("ensemble", True), ("baseline", False):
-        log = next(Path("work_dirs").rglob(f"{arm}/seed0/*/*.log")).read_text("utf-8")
-        assert ("loss_teachers" in log) == is_taught
+        logs = Path("work_dirs").rglob(f"{arm}/seed0/*/*.log")
+        assert any("loss_teachers" in log.read_text("utf-8") for log in logs) == is_taught
 
 
 @scene("--model mobilenet")

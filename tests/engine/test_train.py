@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from mmengine import Config
 from scipy import stats
 
 from ensemble_plugins.api.preparation import attach_data
@@ -207,3 +208,8 @@ def test_the_interval_is_scipys_and_decides_the_verdict():
     assert gain["interval"] == pytest.approx(stats.ttest_rel(ours, theirs).confidence_interval())
     assert verdict(gain, "accuracy").startswith("No clear difference")
     assert "is worse" in verdict(paired_gain([0.5, 0.51], [0.7, 0.711]), "accuracy")
+
+
+def test_the_config_in_the_work_folder_is_the_one_that_trained(cli, plain):
+    cli("train", *plain, "--work-dir", "run", "--cfg-options", "model.class_weight=[1,2,3]")
+    assert Config.fromfile("run/plain.py").model.class_weight == [1, 2, 3]

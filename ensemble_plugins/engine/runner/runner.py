@@ -64,6 +64,10 @@ class QuietRunner(Runner):
                 handler.setLevel(logging.ERROR)
         return logger
 
+    def dump_config(self) -> None:
+        if not self.cfg.get("only_tests"):  # or it would replace the config that trained
+            super().dump_config()
+
     def build_message_hub(self, message_hub: Any = None) -> MessageHub:
         # The newest of MessageHub's instances is the one that optimisers and models write to.
         hub = MessageHub._instance_dict[self._experiment_name] = PatientHub(self._experiment_name)

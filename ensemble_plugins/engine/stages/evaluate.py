@@ -57,7 +57,7 @@ def _costs_and_history(job: Job, trained: Checkpoint) -> dict[str, Any]:
 
 
 def _test(run: Run, part: Part, trained: Checkpoint) -> dict[str, Any]:
-    config = overridden(run.config, {"load_from": None})
+    config = overridden(run.config, {"load_from": None, "only_tests": True})
     config.test_dataloader, config.test_evaluator = part
     with config_errors():
         run.job.configure(config, trained)
