@@ -112,7 +112,7 @@ def test_a_step_has_few_groups_and_the_log_is_read_only_for_its_lines(tiny, monk
     body, head = groups[0]
     assert (head["lr"], len(head["params"])) == (pytest.approx(2 * body["lr"]), 2)
     assert len([count for count in reads if count]) == -(-len(groups) // 10)
-    assert "grad_norm" in next(Path("run").glob("*/*.log")).read_text()
+    assert "grad_norm" in min(Path("run").glob("*/*.log")).read_text()
 
 
 def test_the_log_holds_what_mmengines_would():
