@@ -54,7 +54,7 @@ def _own_cache(tmp_path_factory):
 def _no_forecast(request, monkeypatch):
     """Timing a model before each of the many tiny runs would double their cost."""
     if "timing" not in request.path.parts:
-        for module in ("timing.budget", "compare.runs"):
+        for module in ("compare.runs", "timing.budget"):  # the first imports from the second
             monkeypatch.setattr(f"ensemble_plugins.engine.{module}.can_forecast", lambda run: False)
 
 
