@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +37,13 @@ def recipe_digest(config: Config) -> str:
 class KeptRuns(Runs):
     """Takes a run's scores from the repository where they are of the same recipe."""
 
-    forecasts_time = False
-
     def __init__(self, study: Study, data_set: str, run: Run) -> None:
         super().__init__(run)
         self.study, self.data_set = study, data_set
+
+    def _plan(self, arms: Mapping[str, Config]) -> float:
+        """Make no forecast, whose trial steps would add to a study's time."""
+        return 1.0
 
     def _recall(self, arm: str, folder: str, config: Config) -> dict[str, Any] | None:
         stored = self.study.stored(self.data_set, arm, folder)

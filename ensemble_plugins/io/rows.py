@@ -17,7 +17,9 @@ def read_text(path: Path) -> str:
         raise FileNotFoundError(f"no file at {path}: check the path and the folder's layout")
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise ValueError(f"{path} is larger than the limit of {MAX_TEXT_BYTES:,} bytes: split it")
-    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup
+    if not (content := path.read_bytes()):  # which UnicodeDammit reports as damaged
+        return ""
+    decoded = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"]).unicode_markup
     text = (decoded or "").replace("\r\n", "\n").replace("\r", "\n")
     if text.count("\n") > MAX_ROWS:
         raise ValueError(f"{path} has more than the limit of {MAX_ROWS:,} rows: split it")

@@ -23,8 +23,8 @@ _THIN = 32  # an image whose sides differ more is tried before training, as it m
 
 def with_image(results: dict[str, Any], rgb: np.ndarray) -> dict[str, Any]:
     """Return ``results`` as mmdet's loading step leaves them."""
-    shape = rgb.shape[:2]
-    return {**results, "img": rgb[..., ::-1].copy(), "img_shape": shape, "ori_shape": shape}
+    bgr, shape = cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR), rgb.shape[:2]
+    return {**results, "img": bgr, "img_shape": shape, "ori_shape": shape}
 
 
 def load_image(results: dict[str, Any], levels: Levels = None) -> dict[str, Any]:

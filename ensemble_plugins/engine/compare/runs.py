@@ -34,44 +34,40 @@ _REPORT_SECONDS = 2
 class Runs:
     """Trains into ``work_dir/<arm>/<folder>``, and reuses what is already there."""
 
-    forecasts_time = True
-
     def __init__(self, run: Run) -> None:
         self.run = run
         self.left: Counter[str] = Counter()
         self.seconds: dict[str, list[float]] = defaultdict(list)
         self.forecasts: dict[str, Forecast] = {}
-        self.expected: dict[str, float] = {}
+        self.share = 1.0
 
     def announce(self, runs: Sequence[tuple[str, str]], arms: Mapping[str, Config]) -> float | None:
         """Say how long ``runs`` will take, each an arm and a folder. Return ``--time``'s share."""
         self.left = Counter(arm for arm, folder in runs if not self.is_finished(arm, folder))
         reused = len(runs) - self.left.total()
         say(f"compare: {self.left.total()} runs to make" + f", {reused} to reuse" * (reused > 0))
-        if not (self.left and self.forecasts_time and can_forecast(self.run)):
-            return stored_share(self.run)
+        return self._plan(arms) if self.left and can_forecast(self.run) else stored_share(self.run)
+
+    def _plan(self, arms: Mapping[str, Config]) -> float:
         for name in (name for name in arms if self.left[name] or name == "baseline"):
             run = replace(self.run, config=arms[name], resume=False)
             self.forecasts[name] = Forecast(run, scores_teachers=name == "ensemble")
-        single = self.forecasts["baseline"]
+        once = sum(each.teaching.once for each in self.forecasts.values())
+        once += self.forecasts["baseline"].reading
+        self.share = plan_time(self.run, lambda share: once + self._remaining(share))
+        return self.share
 
-        def seconds(share: float) -> float:
-            self.expected = {choose.FOLDER: single.trial_seconds(share)}
-            self.expected |= {name: each.seconds(share) for name, each in self.forecasts.items()}
-            once = sum(each.teaching.once for each in self.forecasts.values())
-            return single.reading + once + self._remaining()
+    def _next_seconds(self, arm: str, share: float) -> float:
+        if later := self.seconds[arm][1:]:  # the first run also paid for what the others share
+            return statistics.fmean(later)
+        if arm == choose.FOLDER:
+            return self.forecasts["baseline"].trial_seconds(share)
+        return self.forecasts[arm].seconds(share)
 
-        return plan_time(self.run, seconds)
-
-    def _remaining(self) -> float:
-        """An arm's first run also paid for what the later ones share, so it counts last."""
-        taken = {arm: times[1:] for arm, times in self.seconds.items()}
+    def _remaining(self, share: float) -> float:
         ending = _REPORT_SECONDS + sum(each.teaching.scoring for each in self.forecasts.values())
-        return ending + sum(
-            count * statistics.fmean(taken.get(arm) or [self.expected[arm]])
-            for arm, count in self.left.items()
-            if count > 0
-        )
+        left = +self.left
+        return ending + sum(count * self._next_seconds(arm, share) for arm, count in left.items())
 
     def is_finished(self, arm: str, folder: str) -> bool:
         return (
@@ -81,10 +77,10 @@ class Runs:
     def _count(self, arm: str, seconds: float) -> None:
         self.left[arm] -= 1
         self.seconds[arm].append(seconds)
-        if self.expected:
-            current_command().expect(left := self._remaining())
+        if self.forecasts:
+            current_command().expect(left := self._remaining(self.share))
         if self.left.total() > 0:
-            about = f", about {clock(left)}" if self.expected else ""
+            about = f", about {clock(left)}" if self.forecasts else ""
             say(f"compare: {self.left.total()} runs left{about}")
 
     def metrics(self, arm: str, folder: str, config: Config) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Stating a command's total time, and shrinking its schedules to fit ``max_seconds``."""
 
+import bisect
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -16,7 +17,7 @@ from ensemble_plugins.engine.workdir import files
 from ensemble_plugins.io.atomic import write_json
 from ensemble_plugins.io.progress import clock, current_command, say
 
-_SHARES = [0.97**power for power in range(300)]
+_SHARES = [0.97**power for power in reversed(range(300))]
 _TOLERANCE = 1.15  # of the limit, where even the shortest schedule takes longer
 
 
@@ -42,12 +43,14 @@ def stored_share(run: Run) -> float | None:
 
 def _fitting_share(limit: float, seconds: Callable[[float], float]) -> float:
     spent = current_command().elapsed
-    if (least := spent + seconds(_SHARES[-1])) > _TOLERANCE * limit:
+    if (least := spent + seconds(_SHARES[0])) > _TOLERANCE * limit:
         raise ValueError(
             f"--time allows {clock(limit)}, and even one epoch takes about {clock(least)}: allow "
             "more, or use fewer --seeds, smaller images or --cfg-options teachers=None"
         )
-    return min(_SHARES, key=lambda share: abs(spent + seconds(share) - 0.97 * limit))
+    aim = 0.97 * limit - spent
+    place = bisect.bisect(_SHARES, aim, lo=1, key=seconds)
+    return min(_SHARES[place - 1 : place + 1], key=lambda share: abs(seconds(share) - aim))
 
 
 def plan_time(run: Run, seconds: Callable[[float], float]) -> float:

@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from ensemble_plugins.io.boxes.folders import read_box_folder
+from ensemble_plugins.io.rows import read_text
 
 NAMES = "names: [dog]\n"
 
@@ -153,3 +154,9 @@ def test_no_coco_file_is_passed_over(tmp_path):
     write_coco(tmp_path / "train_fixed.json", tmp_path, "a", bbox=(9, 9, 9, 9))
     with pytest.raises(ValueError, match=r"train_fixed\.json labels .*a\.png"):
         stems(tmp_path)
+
+
+def test_an_empty_label_file_is_read_without_a_word(tmp_path, caplog):
+    (path := tmp_path / "background.txt").touch()
+    assert read_text(path) == ""
+    assert not caplog.records
