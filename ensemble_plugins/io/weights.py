@@ -2,11 +2,14 @@
 
 import argparse
 import io
+import os
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path, PurePath
+from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
@@ -150,6 +153,29 @@ def read_weights(path: Path, map_location: Any = "cpu") -> dict[str, Any]:
     if "message_hub" in content:
         content["message_hub"] = without_history(content["message_hub"])
     return content
+
+
+@contextmanager
+def loading_no_code() -> Iterator[None]:
+    """Hold a host's own ``torch.load`` to weights, until the block ends.
+
+    mmengine unpickles whatever it downloads, and its fork does so with any file that torch refuses.
+    """
+    forced = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
+    before = {name: os.environ[name] for name in forced if name in os.environ}
+    os.environ.update(forced)
+    try:
+        with torch.serialization.safe_globals(_ALLOWED):
+            yield
+    except UnpicklingError as error:
+        raise ValueError(
+            "a file of weights that the config names is damaged, or holds Python objects that "
+            "could run code. Save it again with only tensors and plain values"
+        ) from error
+    finally:
+        for name in forced:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def without_history(hub: dict[str, Any]) -> dict[str, Any]:

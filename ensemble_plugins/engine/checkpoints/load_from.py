@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.io.formats import weights_of
 from ensemble_plugins.io.progress import say
-from ensemble_plugins.io.weights import non_finite
+from ensemble_plugins.io.weights import loading_no_code, non_finite
 
 KEYWORD = "start_from"
 """The keyword of ``create_network`` that ``load_from`` becomes."""
@@ -51,7 +51,8 @@ def _read(source: str) -> Checkpoint:
         return Checkpoint.read(_downloaded(source))
     path = start_file(source)
     if "://" in source:
-        return Checkpoint(path, CheckpointLoader.load_checkpoint(source, map_location="cpu"))
+        with loading_no_code():
+            return Checkpoint(path, CheckpointLoader.load_checkpoint(source, map_location="cpu"))
     return Checkpoint.read(path)
 
 

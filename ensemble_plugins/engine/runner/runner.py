@@ -19,11 +19,11 @@ from torch.utils.data import DataLoader
 
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.checkpoints.load_from import is_built_in, place_start
-from ensemble_plugins.engine.checkpoints.mmengine_loader import opening_runner_checkpoints
 from ensemble_plugins.engine.config.errors import refuse_if_out_of_memory
 from ensemble_plugins.engine.runner.loaders import build_loader
 from ensemble_plugins.engine.runner.logs import PatientHub, log_norm_patiently
 from ensemble_plugins.engine.runner.precision import fast_kernels
+from ensemble_plugins.io.weights import loading_no_code
 from ensemble_plugins.teachers.lessons import Lessons
 
 
@@ -129,7 +129,7 @@ class QuietRunner(Runner):
         return super().build_train_loop(loop)
 
     def _init_model_weights(self) -> None:
-        with opening_runner_checkpoints():  # an `init_cfg` may name one
+        with loading_no_code():  # an `init_cfg` may name a checkpoint
             super()._init_model_weights()
 
     def train(self) -> nn.Module:
@@ -164,7 +164,7 @@ class QuietRunner(Runner):
 
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
         if not self._resume:
-            with opening_runner_checkpoints():
+            with loading_no_code():
                 return super().load_checkpoint(filename, *args, **kwargs)
         checkpoint = self._resumed
         del self._resumed

@@ -1,7 +1,6 @@
 """Importing the plugin leaves a user's own loading as it was."""
 
 import argparse
-from pickle import UnpicklingError
 
 import numpy as np
 import pytest
@@ -44,5 +43,4 @@ def test_one_of_another_name_opens_within_the_block_alone(tmp_path):
     path = save_as_runner(tmp_path / "renamed.pth")
     with opening_runner_checkpoints():
         assert CheckpointLoader.load_checkpoint(path)["state_dict"]["w"].tolist() == [1, 1]
-    with pytest.raises(UnpicklingError):
-        CheckpointLoader.load_checkpoint(path)
+    assert CheckpointLoader._get_checkpoint_loader(path) is load_from_local

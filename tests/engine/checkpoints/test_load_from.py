@@ -1,4 +1,5 @@
 import argparse
+import os
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,14 @@ STILL = {"optim_wrapper.optimizer.lr": 0.0}
 @pytest.fixture
 def weights():
     return timm.create_model("test_resnet").state_dict()
+
+
+class Marker:
+    def __init__(self, folder):
+        self.path = str(folder / "marker")
+
+    def __reduce__(self):
+        return open, (self.path, "w")
 
 
 def trained():
@@ -92,11 +101,7 @@ def test_weights_that_do_not_fit_stop_the_run_before_it_replaces_anything(tiny, 
 
 
 def test_a_downloaded_start_runs_no_code(tmp_path, monkeypatch):
-    class Marker:
-        def __reduce__(self):
-            return Path.touch, (tmp_path / "marker",)
-
-    served = {"good.pth": {"weight": torch.ones(1)}, "bad.pth": {"weight": Marker()}}
+    served = {"good.pth": {"weight": torch.ones(1)}, "bad.pth": {"weight": Marker(tmp_path)}}
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     monkeypatch.setattr(
         "torch.hub.download_url_to_file",
@@ -106,3 +111,19 @@ def test_a_downloaded_start_runs_no_code(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="could run code"):
         read_start("https://example.invalid/bad.pth")
     assert not (tmp_path / "marker").exists()
+
+
+@pytest.mark.parametrize("source", ["bad.pth", "https://example.invalid/bad.pth"])
+def test_a_backbones_init_cfg_runs_no_code(tiny, demo_run, tmp_path, monkeypatch, source):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # as mmdet's users often have it
+    (downloads := tmp_path / "hub/checkpoints").mkdir(parents=True)
+    for path in ("bad.pth", downloads / "bad.pth"):
+        torch.save({"weight": Marker(tmp_path)}, path)
+    start = {"_delete_": True, "type": "Pretrained", "checkpoint": source}
+    options = {"model.backbone.init_cfg": start}
+    with pytest.raises(ValueError, match="could run code"):
+        tiny(job="detection", data=demo_run("detection") / "data", options=options)
+    assert not (tmp_path / "marker").exists()
+    assert "TORCH_FORCE_WEIGHTS_ONLY_LOAD" not in os.environ
+    assert os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] == "1"
