@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.suite.manifest import Arm, Study, read_manifest
 from benchmarks.suite.running import recipe_digest, run_study, study_config
-from benchmarks.suite.tables import PAGES, measures, scores, with_tables
+from benchmarks.suite.tables import PAGES, measures, rates, scores, with_tables
 from ensemble_plugins.engine.compare.arms import arms_of
 from ensemble_plugins.engine.config.editing import data_roots, set_data_root
 from ensemble_plugins.engine.config.loading import load_config
@@ -68,3 +68,12 @@ def test_several_measures_get_a_column_each_and_a_paired_lead(tmp_path):
     _, ours, stock, lead = (row[:4] for row in measures(study))
     assert [ours, stock] == [["ours", "2", "62.5", "37.5"], ["stock", "2", "37.5", "62.5"]]
     assert lead[2:] == ["+25.0 (+25.0 to +25.0)", "-25.0 (-25.0 to -25.0)"]
+
+
+def test_the_range_test_stands_beside_the_best_and_the_worst_rate(tmp_path):
+    accuracies = {"baseline": 0.9, "ensemble": 0.5, "1e-4": 0.4, "1e-3": 0.6, "1e-2": 0.1}
+    arms = {a: Arm(a, against="ensemble" if a[0] == "1" else "baseline") for a in accuracies}
+    study = Study("a", "", "accuracy", ["b"], arms, seeds=1, results=tmp_path)
+    for arm, accuracy in accuracies.items():
+        study.store("b", arm, "seed0", {"accuracy": accuracy, "train_seconds": 1})
+    assert rates(study)[1:] == [["ensemble", "50.0", "60.0 at 1e-3", "10.0 at 1e-2"]]

@@ -190,6 +190,17 @@ def measures(study: Study) -> Rows:
     return rows
 
 
+def rates(study: Study) -> Rows:
+    """Each backbone at the range test's rate, beside the best and worst of the given rates."""
+    score = {arm: fmean(mean_scores(study, arm).values()) for arm in _arms(study)}
+    rows = [["Backbone", "The range test's rate", "The best of five rates", "The worst"]]
+    for arm in (arm for arm in score if arm != "baseline"):
+        if tried := sorted((a for a in score if study.arms[a].against == arm), key=score.get):
+            cells = [f"{score[a]:.1f} at {study.arms[a].title}" for a in (tried[-1], tried[0])]
+            rows.append([study.arms[arm].title, f"{score[arm]:.1f}", *cells])
+    return rows
+
+
 def published(studies: dict[str, Study]) -> Rows:
     """Each published method, beside its paper's figure."""
     rows = [["Method", "Published", "Here", "Seeds", "Gain here"]]
@@ -226,7 +237,7 @@ def backbones(studies: dict[str, Study]) -> Rows:
 
 
 _KINDS: dict[str, Callable[[Study], Rows]] = {
-    kind.__name__: kind for kind in (scores, taught, headline, gains, measures)
+    kind.__name__: kind for kind in (scores, taught, headline, gains, measures, rates)
 }
 _ACROSS_STUDIES = {kind.__name__: kind for kind in (published, backbones)}
 
