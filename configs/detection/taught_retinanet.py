@@ -3,7 +3,13 @@
 _base_ = "./grid_retinanet_coco.py"
 
 teachers = ["vit_small_patch14_dinov2.lvd142m"]
-model = dict(bbox_head=dict(type="RetinaHead"))
+model = dict(
+    # A backbone's maps differ in scale, and without a norm the largest drowns the others.
+    neck=dict(norm_cfg=dict(type="GN", num_groups=8)),
+    bbox_head=dict(type="RetinaHead"),
+)
 _base_.model.bbox_head.pop("grid")
 _base_.tune.pop("model")
-rivals = dict(longer=dict(from_data=dict(epochs=38)))  # about the time that teaching takes
+# With its batch norm frozen, a backbone at a higher rate loses its pretrained features.
+optim_wrapper = dict(paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=0.1))))
+rivals = dict(longer=dict(from_data=dict(epochs=30)))  # about the time that teaching takes

@@ -29,7 +29,8 @@ def with_image(results: dict[str, Any], rgb: np.ndarray) -> dict[str, Any]:
 
 def load_image(results: dict[str, Any], levels: Levels = None) -> dict[str, Any]:
     """Do the work of ``LoadImageFromFile``, whose decoder fills a truncated image with grey."""
-    return with_image(results, np.asarray(read_image(Path(results["img_path"]), levels)))
+    rgb = np.asarray(read_image(Path(results["img_path"]), levels))
+    return with_image({**results, "levels": levels}, rgb)
 
 
 def load_for_training(results: dict[str, Any], levels: Levels) -> dict[str, Any]:

@@ -30,7 +30,7 @@ from ensemble_plugins.detection.runner.config import (
 from ensemble_plugins.detection.runner.fine_tuning import fine_tuned, set_baseline
 from ensemble_plugins.detection.runner.from_data import fill_from_data
 from ensemble_plugins.detection.runner.fusion import combine
-from ensemble_plugins.detection.runner.teachers import set_teachers, set_unlabelled
+from ensemble_plugins.detection.runner.teachers import set_teachers, set_unlabelled, trace_views
 from ensemble_plugins.detection.teaching.config import PROJECTIONS, student_of
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.config.editing import nested_dicts
@@ -77,6 +77,7 @@ class DetectionJob(Job):
             fill_from_data(config, trained)
             fill_normalisation(config, trained)
             if not trained:
+                trace_views(config)
                 set_unlabelled(config)
                 skip_backbone_download(config)
         # A test does not use the grid's settings, but they shape weights that must load.

@@ -5,16 +5,26 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from mmdet.datasets.transforms import PackDetInputs
 from mmdet.registry import DATASETS
 from mmengine import Config
 
 from ensemble_plugins.detection.data.records import records_of
 from ensemble_plugins.detection.runner.from_data import scale_of
-from ensemble_plugins.detection.teaching.config import is_taught, student_of, taught
+from ensemble_plugins.detection.teaching.config import (
+    TRACE_KEYS,
+    WHOLE_SIZE,
+    is_taught,
+    student_of,
+    taught,
+)
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.config.editing import nested_dicts
 from ensemble_plugins.io.copies import signatures_of, without_near_copies
 from ensemble_plugins.io.images import expand_images
+
+_LARGEST_WHOLE = 1024
 
 
 def set_teachers(config: Config, trained: Checkpoint | None) -> None:
@@ -28,6 +38,19 @@ def set_teachers(config: Config, trained: Checkpoint | None) -> None:
     config.model = taught(config.model, teachers) if teachers else student_of(config.model)
     if teachers:  # where the engine looks, to score no image that one of them trained on
         config.teachers = teachers
+
+
+def trace_views(config: Config) -> None:
+    """Have each training sample say what it shows, so that a teacher sees an image only once."""
+    if not is_taught(config.model):
+        return
+    scale = scale_of(config, "test", "train") or WHOLE_SIZE
+    side = int(np.clip(np.max(scale), WHOLE_SIZE, _LARGEST_WHOLE))
+    if config.model.setdefault("whole_size", side):
+        for step in nested_dicts(config.train_dataloader):
+            if str(step.get("type")).endswith("PackDetInputs"):
+                keys = step.get("meta_keys") or PackDetInputs().meta_keys
+                step["meta_keys"] = (*dict.fromkeys([*keys, *TRACE_KEYS, "levels"]),)
 
 
 def _paths(dataset: dict[str, Any]) -> set[Path]:

@@ -5,7 +5,10 @@ from typing import Any
 
 PROJECTIONS = "projections."
 """The prefix of the only weights that a ``TaughtDetector`` has beyond its student's."""
-_OWN_KEYS = ("type", "student", "teachers", "teacher_weight", "taught_share")
+TRACE_KEYS = ("img_path", "ori_shape", "homography_matrix", "instances")
+"""The ``meta_keys`` that say which part of which image a training sample shows."""
+WHOLE_SIZE = 448
+_OWN_KEYS = ("type", "student", "teachers", "teacher_weight", "taught_share", "whole_size")
 
 
 def is_taught(model: Mapping[str, Any]) -> bool:

@@ -9,14 +9,17 @@ import torch
 import torch.nn.functional as F
 from mmdet.models.detectors import BaseDetector
 from mmdet.registry import MODELS
+from mmdet.structures import DetDataSample
 from mmengine import ConfigDict
 from torch import Tensor, nn
 
-from ensemble_plugins.core.checks import check_weight
-from ensemble_plugins.detection.teaching.config import PROJECTIONS
-from ensemble_plugins.detection.teaching.maps import in_rgb, load_maps, rgb_normalisation
+from ensemble_plugins.core.checks import check_count, check_weight
+from ensemble_plugins.detection.teaching.config import PROJECTIONS, WHOLE_SIZE
+from ensemble_plugins.detection.teaching.maps import PatchMaps, in_rgb, load_maps, rgb_normalisation
+from ensemble_plugins.detection.teaching.whole_images import WholeImages
 from ensemble_plugins.teachers.frozen import Teachers
 from ensemble_plugins.teachers.loading import Source
+from ensemble_plugins.teachers.teacher import Teacher
 
 _PROBE = 1, 3, 320, 320  # the image that shows how wide each map is. SSD takes no smaller one
 
@@ -32,9 +35,12 @@ class TaughtDetector(BaseDetector):
         student: the config of any detector with a backbone. Its keys may also be given next to
             ``student``, which is where they are when they are inherited from a ``_base_`` config.
         teachers: timm names, checkpoints or exports. A trained detector teaches the neck, and any
-            other model teaches the backbone.
+            other model teaches the backbone too.
         teacher_weight: a factor on ``loss_teachers``, which is the mean over the teachers.
-        taught_share: the fraction of each batch that the teachers see, which sets their cost.
+        taught_share: the fraction of a batch that a teacher runs on, which sets its cost.
+        whole_size: the longer side at which a teacher that is no detector sees each whole image,
+            once, in place of running on the batches. That needs ``homography_matrix`` and
+            ``instances`` among the pipeline's ``meta_keys``. ``None`` turns it off.
     """
 
     student: Any
@@ -46,11 +52,14 @@ class TaughtDetector(BaseDetector):
         teachers: Sequence[Source] | str | None,
         teacher_weight: float = 1.0,
         taught_share: float = 0.5,
+        whole_size: int | None = WHOLE_SIZE,
         **inherited: Any,
     ) -> None:
         check_weight("teacher_weight", teacher_weight)
         if not 0 < taught_share <= 1:
             raise ValueError(f"taught_share must be above 0 and at most 1, got {taught_share!r}")
+        if whole_size is not None:
+            check_count("whole_size", whole_size, 4096)
         detector = MODELS.build(ConfigDict({**inherited, **student}))
         if not hasattr(detector, "backbone"):
             raise ValueError(f"{student.get('type')} has no backbone for teachers to teach")
@@ -59,11 +68,20 @@ class TaughtDetector(BaseDetector):
         self.__dict__.update({name: vars(detector)[name] for name in shared}, student=detector)
         self.teacher_weight, self.taught_share = teacher_weight, taught_share
         self.teachers: Teachers | None = None
+        self.wholes: dict[int, WholeImages] = {}
         if sources := [teachers] if isinstance(teachers, str) else teachers:
             with torch.random.fork_rng([]):  # a seed starts the student as it does without teachers
                 normalisation = rgb_normalisation(self.data_preprocessor)
                 self.teachers = Teachers([*map(load_maps, sources)], normalisation)
                 self.projections = self._projections(self.teachers)
+            for number, teacher in enumerate(self.teachers.teachers):
+                if whole_size and isinstance(teacher.network, PatchMaps):
+                    self.wholes[number] = WholeImages(teacher, whole_size)
+
+    @property
+    def seconds_once(self) -> float:
+        """What the teachers have spent on an image at its first sight, for the run's forecast."""
+        return sum(each.seconds / max(1, len(each.maps)) for each in self.wholes.values())
 
     @torch.no_grad()
     def _projections(self, teachers: Teachers) -> nn.ModuleList:
@@ -71,22 +89,20 @@ class TaughtDetector(BaseDetector):
         self.eval()
         _, own = self._watch(lambda: self.extract_feat(images))
         self.train()
+        targets = [self._targets(teacher, images) for teacher in teachers.teachers]
         return nn.ModuleList(
             nn.ModuleList(
                 nn.Conv2d(pupil.shape[1], teacher.network.nearest(maps, pupil).shape[1], 1)
                 for pupil in teacher.network.pupils(*own)
             )
-            for teacher, maps in zip(teachers.teachers, self._targets(images), strict=True)
+            for teacher, maps in zip(teachers.teachers, targets, strict=True)
         )
 
     @torch.no_grad()
-    def _targets(self, images: Tensor) -> list[list[Tensor]]:
+    def _targets(self, teacher: Teacher, images: Tensor) -> list[Tensor]:
         assert self.teachers is not None
-        rgb, normalisation = in_rgb(images, self.data_preprocessor), self.teachers.normalisation
-        return [
-            each.network.to(images.device)(each.adapt(rgb, normalisation))
-            for each in self.teachers.teachers
-        ]
+        rgb = in_rgb(images, self.data_preprocessor)
+        return teacher.network.to(images.device)(teacher.adapt(rgb, self.teachers.normalisation))
 
     def _watch(self, step: Callable[[], Any]) -> tuple[Any, list[Any]]:
         """Return the result of ``step``, and the first maps that backbone and neck gave in it."""
@@ -100,31 +116,44 @@ class TaughtDetector(BaseDetector):
         first = (outputs[part][0] for part in parts)
         return result, [[maps] if isinstance(maps, Tensor) else maps for maps in first]
 
-    def _distil(self, images: Tensor, sizes: Sequence[Sequence[int]], own: list[Any]) -> Tensor:
+    def _lesson(
+        self, number: int, images: Tensor, samples: list[Any], least: int
+    ) -> tuple[list[int], list[Tensor], Tensor]:
+        """Return the rows that a teacher teaches, its maps of them, and where those count."""
         assert self.teachers is not None
-        shown, terms = torch.zeros_like(images[:, :1]), []
-        for mask, (height, width, *_) in zip(shown, sizes, strict=True):
-            mask[:, :height, :width] = 1
-        for teacher, layers, maps in zip(
-            self.teachers.teachers, self.projections, self._targets(images), strict=True
-        ):
-            pairs = zip(layers, teacher.network.pupils(*own), strict=True)
-            terms.append(teacher.network.loss([layer(x) for layer, x in pairs], maps, shown))
+        shown = torch.zeros_like(images[:, :1])
+        for mask, sample in zip(shown, samples, strict=True):
+            mask[:, : sample.img_shape[0], : sample.img_shape[1]] = 1
+        if whole := self.wholes.get(number):
+            rows = [row for row, sample in enumerate(samples) if whole.can_recall(sample)]
+            if len(rows) >= least:
+                maps, inside = whole.recall([samples[row] for row in rows], images)
+                return rows, [maps], inside * F.interpolate(shown[rows], inside.shape[2:])
+        maps = self._targets(self.teachers.teachers[number], images[:least])
+        return [*range(least)], maps, shown[:least]
+
+    def _distil(self, images: Tensor, samples: list[Any], own: list[Any], least: int) -> Tensor:
+        assert self.teachers is not None
+        terms = []
+        for number, teacher in enumerate(self.teachers.teachers):
+            rows, maps, shown = self._lesson(number, images, samples, least)
+            pairs = zip(self.projections[number], teacher.network.pupils(*own), strict=True)
+            terms.append(teacher.network.loss([layer(x[rows]) for layer, x in pairs], maps, shown))
         return torch.stack(terms).mean()
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: list[Any]) -> dict[str, Any]:
         if not self.teachers or not torch.is_grad_enabled():  # as when batch norm is measured
             return self.student.loss(batch_inputs, batch_data_samples)
         losses, own = self._watch(lambda: self.student.loss(batch_inputs, batch_data_samples))
-        samples = batch_data_samples[: math.ceil(self.taught_share * len(batch_data_samples))]
-        own = [[each[: len(samples)] for each in maps] for maps in own]
-        terms = [self._distil(batch_inputs[: len(samples)], [s.img_shape for s in samples], own)]
-        if extra := [s.unlabelled for s in samples if "unlabelled" in s]:
+        least = math.ceil(self.taught_share * len(batch_data_samples))
+        terms = [self._distil(batch_inputs, batch_data_samples, own, least)]
+        if extra := [s.unlabelled for s in batch_data_samples[:least] if "unlabelled" in s]:
             images = self.data_preprocessor({"inputs": extra}, False)["inputs"]
             # Some detectors leave it to their pipeline to pad to the neck's coarsest stride.
             images = F.pad(images, (0, -images.shape[3] % 32, 0, -images.shape[2] % 32))
             _, own = self._watch(lambda: self.extract_feat(images))
-            terms.append(self._distil(images, [each.shape[1:] for each in extra], own))
+            samples = [DetDataSample(metainfo={"img_shape": each.shape[1:]}) for each in extra]
+            terms.append(self._distil(images, samples, own, len(extra)))
         return {**losses, "loss_teachers": self.teacher_weight * torch.stack(terms).mean()}
 
     def _load_from_state_dict(

@@ -73,7 +73,7 @@ class TeacherMaps(nn.Module):
 
 
 class PatchMaps(TeacherMaps):
-    """A timm model's last feature map, which teaches the last two maps of a backbone."""
+    """A timm model's last feature map, which teaches a backbone, and its neck's finest maps."""
 
     weight = 4.0
 
@@ -99,7 +99,7 @@ class PatchMaps(TeacherMaps):
         return self.network.forward_intermediates(images, 1, norm=True, intermediates_only=True)
 
     def pupils(self, backbone: Sequence[Tensor], neck: Sequence[Tensor]) -> Sequence[Tensor]:
-        return backbone[-2:]
+        return [*backbone[-3:], *neck[:2]]
 
     def distance(self, predicted: Tensor, target: Tensor) -> Tensor:
         return teacher_loss([predicted], [target])

@@ -35,7 +35,7 @@ class Speeds(NamedTuple):
     first_read: float
     """What an image costs more the first time, before its resized copy is kept."""
     start: float
-    """What the hooks spend on each training image before the first step."""
+    """What a training spends once on each of its images."""
     predict: float
     """For one image."""
     has_batch_norm: bool = False
@@ -97,6 +97,8 @@ def _measure(run: Run, folder: Path) -> Speeds:
         start = _seconds(lambda: runner.call_hook("before_train"), device)
         loading, turns = _seconds(read, device) / len(batches), cycle(batches)
         runner.model.train()
+        for _ in batches[1:]:  # so that no timed step meets an image for the first time
+            step()
         compute = _steady_seconds(step, device, _LEAST_SECONDS)
     norms = [layer for layer in runner.model.modules() if isinstance(layer, _BatchNorm)]
     has_batch_norm = any(layer.training for layer in norms)
@@ -110,11 +112,12 @@ def _measure(run: Run, folder: Path) -> Speeds:
                 lambda: runner.plain_model.test_step(next(iter(tested))), device, _LEAST_SECONDS / 4
             )
         predict *= len(tested) / len(tested.dataset)
+    start = min(start / len(dataset), predict / 2 or math.inf)  # much of it is a fixed cost
     return Speeds(
         build,
         max(compute, loading / workers) if workers else compute + loading,
         max(0, first - again) / images / max(1, workers),
-        min(start / len(dataset), predict / 2 or math.inf),  # much of it is a fixed cost
+        start + getattr(runner.plain_model, "seconds_once", 0),
         predict,
         has_batch_norm,
     )
