@@ -12,4 +12,4 @@ _base_.model.bbox_head.pop("grid")
 _base_.tune.pop("model")
 # With its batch norm frozen, a backbone at a higher rate loses its pretrained features.
 optim_wrapper = dict(paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=0.1))))
-rivals = dict(longer=dict(from_data=dict(epochs=30)))  # about the time that teaching takes
+rivals = dict(longer=dict(from_data=dict(epochs=32)))  # about the time that teaching takes
