@@ -1,7 +1,7 @@
 """The manual's tables, from the committed scores.
 
 A page marks one with ``<!-- KIND STUDY ... -->`` and ``<!-- end -->``.
-KIND names a function here.
+KIND names a function here. In a table of one study, further names choose among its sets.
 """
 
 import re
@@ -252,7 +252,8 @@ def with_tables(page: str, studies: dict[str, Study]) -> str:
                 {name: studies[name] for name in names or studies}
             )
         else:
-            header, *body = _KINDS[kind](studies[names[0]])
+            study = studies[names[0]]
+            header, *body = _KINDS[kind](replace(study, sets=names[1:] or study.sets))
         lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body)]
         return "\n".join([marked[1], *lines, "<!-- end -->"])
 

@@ -45,9 +45,8 @@ def _places(sample: Any, size: tuple[int, ...]) -> Tensor:
     ys, xs = torch.meshgrid(*centres, indexing="ij")
     points = torch.stack([xs, ys, torch.ones_like(xs)], -1).double()
     points = points @ torch.tensor(sample.homography_matrix).double().inverse().T
-    return (
-        2 * points[..., :2] / points[..., 2:] / torch.tensor(sample.ori_shape[1::-1]) - 1
-    ).float()
+    pixels = points[..., :2] / points[..., 2:]
+    return (2 * pixels / torch.tensor(sample.ori_shape[1::-1]) - 1).float()
 
 
 class WholeImages:
@@ -88,13 +87,10 @@ class WholeImages:
 
     def recall(self, samples: list[Any], images: Tensor) -> tuple[Tensor, Tensor]:
         """Return the maps of these views, and which of their cells lie within the whole image."""
-        places = torch.stack([_places(each, images.shape[2:]) for each in samples]).to(
-            images.device
-        )
+        device, size = images.device, images.shape[2:]
+        places = torch.stack([_places(sample, size) for sample in samples]).to(device)
         maps = [
-            F.grid_sample(
-                self._whole(sample, images.device), own[None], "bilinear", "border", False
-            )
+            F.grid_sample(self._whole(sample, device), own[None], "bilinear", "border", False)
             for sample, own in zip(samples, places, strict=True)
         ]
         return torch.cat(maps), places.abs().amax(-1)[:, None] <= 1
