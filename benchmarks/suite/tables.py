@@ -195,7 +195,9 @@ def rates(study: Study) -> Rows:
     score = {arm: fmean(mean_scores(study, arm).values()) for arm in _arms(study)}
     rows = [["Backbone", "The range test's rate", "The best of five rates", "The worst"]]
     for arm in (arm for arm in score if arm != "baseline"):
-        if tried := sorted((a for a in score if study.arms[a].against == arm), key=score.get):
+        if tried := sorted(
+            (a for a in score if study.arms[a].against == arm), key=score.__getitem__
+        ):
             cells = [f"{score[a]:.1f} at {study.arms[a].title}" for a in (tried[-1], tried[0])]
             rows.append([study.arms[arm].title, f"{score[arm]:.1f}", *cells])
     return rows

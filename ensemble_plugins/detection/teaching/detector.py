@@ -127,8 +127,8 @@ class TaughtDetector(BaseDetector):
         if whole := self.wholes.get(number):
             rows = [row for row, sample in enumerate(samples) if whole.can_recall(sample)]
             if len(rows) >= least:
-                maps, inside = whole.recall([samples[row] for row in rows], images)
-                return rows, [maps], inside * F.interpolate(shown[rows], inside.shape[2:])
+                views, inside = whole.recall([samples[row] for row in rows], images)
+                return rows, [views], inside * F.interpolate(shown[rows], inside.shape[2:])
         maps = self._targets(self.teachers.teachers[number], images[:least])
         return [*range(least)], maps, shown[:least]
 
