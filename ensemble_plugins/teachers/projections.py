@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 from ensemble_plugins.core.diversity import at_least_float32
 
+FADE = 0.8
+"""The fraction of a run after which the teachers' loss is 0, by default."""
+
 
 def _centred(vectors: Tensor) -> Tensor:
     return vectors - vectors.mean(0)

@@ -38,6 +38,19 @@ def set_teachers(config: Config, trained: Checkpoint | None) -> None:
     config.model = taught(config.model, teachers) if teachers else student_of(config.model)
     if teachers:  # where the engine looks, to score no image that one of them trained on
         config.teachers = teachers
+        _take_settings(config)
+
+
+def _take_settings(config: Config) -> None:
+    """Hand ``teaching.fade`` to the detector, and refuse the keys that it would ignore."""
+    given = dict(config.get("teaching") or {})
+    if "fade" in given:
+        config.model.fade = given.pop("fade")
+    if given:
+        raise ValueError(
+            f"a detector does not take teaching.{min(given)}: "
+            "set model.teacher_weight or model.whole_size"
+        )
 
 
 def trace_views(config: Config) -> None:

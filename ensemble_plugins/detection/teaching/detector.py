@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from mmdet.models.detectors import BaseDetector
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
-from mmengine import ConfigDict
+from mmdet.structures.bbox import get_box_tensor
+from mmengine import ConfigDict, MessageHub
+from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
 from ensemble_plugins.core.checks import check_count, check_weight
@@ -19,6 +21,7 @@ from ensemble_plugins.detection.teaching.maps import PatchMaps, in_rgb, load_map
 from ensemble_plugins.detection.teaching.whole_images import WholeImages
 from ensemble_plugins.teachers.frozen import Teachers
 from ensemble_plugins.teachers.loading import Source
+from ensemble_plugins.teachers.projections import FADE, fading
 from ensemble_plugins.teachers.teacher import Teacher
 
 _PROBE = 1, 3, 320, 320  # the image that shows how wide each map is. SSD takes no smaller one
@@ -35,12 +38,14 @@ class TaughtDetector(BaseDetector):
         student: the config of any detector with a backbone. Its keys may also be given next to
             ``student``, which is where they are when they are inherited from a ``_base_`` config.
         teachers: timm names, checkpoints or exports. A trained detector teaches the neck, and any
-            other model teaches the backbone too.
+            other model teaches the backbone.
         teacher_weight: a factor on ``loss_teachers``, which is the mean over the teachers.
         taught_share: the fraction of a batch that a teacher runs on, which sets its cost.
         whole_size: the longer side at which a teacher that is no detector sees each whole image,
             once, in place of running on the batches. That needs ``homography_matrix`` and
             ``instances`` among the pipeline's ``meta_keys``. ``None`` turns it off.
+        fade: the fraction of a ``Runner``'s training after which the loss of a teacher that is no
+            detector has fallen to 0. With ``None``, or outside a ``Runner``, it stays constant.
     """
 
     student: Any
@@ -53,11 +58,14 @@ class TaughtDetector(BaseDetector):
         teacher_weight: float = 1.0,
         taught_share: float = 0.5,
         whole_size: int | None = WHOLE_SIZE,
+        fade: float | None = FADE,
         **inherited: Any,
     ) -> None:
         check_weight("teacher_weight", teacher_weight)
         if not 0 < taught_share <= 1:
             raise ValueError(f"taught_share must be above 0 and at most 1, got {taught_share!r}")
+        if fade is not None:
+            check_weight("fade", fade)
         if whole_size is not None:
             check_count("whole_size", whole_size, 4096)
         detector = MODELS.build(ConfigDict({**inherited, **student}))
@@ -66,7 +74,7 @@ class TaughtDetector(BaseDetector):
         super().__init__()
         shared = "_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"
         self.__dict__.update({name: vars(detector)[name] for name in shared}, student=detector)
-        self.teacher_weight, self.taught_share = teacher_weight, taught_share
+        self.teacher_weight, self.taught_share, self.fade = teacher_weight, taught_share, fade
         self.teachers: Teachers | None = None
         self.wholes: dict[int, WholeImages] = {}
         if sources := [teachers] if isinstance(teachers, str) else teachers:
@@ -132,13 +140,27 @@ class TaughtDetector(BaseDetector):
         maps = self._targets(self.teachers.teachers[number], images[:least])
         return [*range(least)], maps, shown[:least]
 
+    def _strengths(self) -> list[float]:
+        """Return the factor on each teacher's loss at the present step."""
+        assert self.teachers is not None
+        progress, strength = MessageHub.get_current_instance().runtime_info, 1.0
+        if self.fade is not None and progress.get("loop_stage") == "train":
+            strength = fading(progress["iter"], self.fade * progress["max_iters"])
+        return [1.0 if each.network.knows_boxes else strength for each in self.teachers.teachers]
+
     def _distil(self, images: Tensor, samples: list[Any], own: list[Any], least: int) -> Tensor:
         assert self.teachers is not None
         terms = []
-        for number, teacher in enumerate(self.teachers.teachers):
+        each = zip(self.teachers.teachers, self.projections, self._strengths(), strict=True)
+        for number, (teacher, layers, strength) in enumerate(each):
+            if not strength:  # DDP needs a gradient for every weight
+                terms.append(0 * sum(weights.sum() for weights in layers.parameters()))
+                continue
             rows, maps, shown = self._lesson(number, images, samples, least)
-            pairs = zip(self.projections[number], teacher.network.pupils(*own), strict=True)
-            terms.append(teacher.network.loss([layer(x[rows]) for layer, x in pairs], maps, shown))
+            pairs = zip(layers, teacher.network.pupils(*own), strict=True)
+            predictions = [layer(pupil[rows]) for layer, pupil in pairs]
+            boxes = [get_box_tensor(samples[row].gt_instances.bboxes) for row in rows]
+            terms.append(strength * teacher.network.loss(predictions, maps, shown, boxes))
         return torch.stack(terms).mean()
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: list[Any]) -> dict[str, Any]:
@@ -147,12 +169,15 @@ class TaughtDetector(BaseDetector):
         losses, own = self._watch(lambda: self.student.loss(batch_inputs, batch_data_samples))
         least = math.ceil(self.taught_share * len(batch_data_samples))
         terms = [self._distil(batch_inputs, batch_data_samples, own, least)]
-        if extra := [s.unlabelled for s in batch_data_samples[:least] if "unlabelled" in s]:
+        extra = [each.unlabelled for each in batch_data_samples[:least] if "unlabelled" in each]
+        if extra and any(self._strengths()):
             images = self.data_preprocessor({"inputs": extra}, False)["inputs"]
             # Some detectors leave it to their pipeline to pad to the neck's coarsest stride.
             images = F.pad(images, (0, -images.shape[3] % 32, 0, -images.shape[2] % 32))
             _, own = self._watch(lambda: self.extract_feat(images))
-            samples = [DetDataSample(metainfo={"img_shape": each.shape[1:]}) for each in extra]
+            unboxed = InstanceData(bboxes=images.new_zeros(0, 4))
+            shapes = ({"img_shape": each.shape[1:]} for each in extra)
+            samples = [DetDataSample(metainfo=shape, gt_instances=unboxed) for shape in shapes]
             terms.append(self._distil(images, samples, own, len(extra)))
         return {**losses, "loss_teachers": self.teacher_weight * torch.stack(terms).mean()}
 

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ensemble_plugins.core.diversity import at_least_float32
 from ensemble_plugins.detection.export.stock import stock_detector
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.checkpoints.load_from import start_file
 from ensemble_plugins.io.formats import job_of
 from ensemble_plugins.teachers.loading import Source, load_teacher
-from ensemble_plugins.teachers.projections import teacher_loss
 from ensemble_plugins.teachers.teacher import Teacher
 
 _STRIDE = 16  # of the student's map that a vision transformer's patches are laid over
@@ -43,39 +43,71 @@ def _resized(maps: Tensor, size: Sequence[int]) -> Tensor:
     return maps if maps.shape[2:] == size else F.interpolate(maps.float(), size, mode=mode)
 
 
+def _standardised(maps: Tensor) -> Tensor:
+    """Give each channel one scale over the batch, short of blowing up those that are near dead."""
+    maps = at_least_float32(maps)
+    maps = maps - maps.mean((0, 2, 3), keepdim=True)
+    variances = maps.square().mean((0, 2, 3), keepdim=True)
+    return maps * (variances + 0.01 * variances.detach().mean() + 1e-12).rsqrt()
+
+
+def _covered(boxes: Sequence[Tensor], image: Sequence[int], size: Sequence[int]) -> Tensor:
+    """Return how much of each cell lies in a box, ``(images, 1, rows, columns)``."""
+
+    def along(own: Tensor, axis: int) -> Tensor:
+        ends = own[:, 1 - axis :: 2].float() * (size[axis] / image[axis])
+        inside = (ends[..., None] - torch.arange(size[axis], device=own.device)).clamp(0, 1)
+        return inside[:, 1] - inside[:, 0]
+
+    shares = [along(own, 0).T @ along(own, 1) for own in boxes]
+    return torch.stack(shares)[:, None].clamp(max=1)
+
+
 class TeacherMaps(nn.Module):
     """Returns a list of feature maps for RGB images."""
 
     weight: float
     """Of its loss, beside a detector's own."""
+    knows_boxes: bool
+    """A teacher that does not would keep its student from placing them, so its loss fades."""
 
     def pupils(self, backbone: Sequence[Tensor], neck: Sequence[Tensor]) -> Sequence[Tensor]:
         """Return those of the student's maps that learn from this teacher."""
         raise NotImplementedError
 
-    def distance(self, predicted: Tensor, target: Tensor) -> Tensor:
-        """Return the loss between two tensors of shape ``(cells, channels)``."""
+    def distance(self, predicted: Tensor, target: Tensor, objects: Tensor) -> Tensor:
+        """Return the loss between two tensors of shape ``(cells, channels)``.
+
+        ``objects`` is the share of each cell that lies in a box.
+        """
         raise NotImplementedError
 
     @staticmethod
     def nearest(maps: Sequence[Tensor], pupil: Tensor) -> Tensor:
         return min(maps, key=lambda each: abs(each.shape[3] - pupil.shape[3]))
 
-    def loss(self, predictions: Sequence[Tensor], maps: Sequence[Tensor], shown: Tensor) -> Tensor:
+    def loss(
+        self,
+        predictions: Sequence[Tensor],
+        maps: Sequence[Tensor],
+        shown: Tensor,
+        boxes: Sequence[Tensor],
+    ) -> Tensor:
         """``shown`` is 1 on the images and 0 on their padding, ``(images, 1, height, width)``."""
         terms = []
         for predicted in predictions:
             size = predicted.shape[2:]
             cells = F.interpolate(shown, size)[:, 0] > 0
             target = _resized(self.nearest(maps, predicted), size)
-            terms.append(self.distance(_cells(predicted, cells), _cells(target, cells)))
+            objects = _cells(_covered(boxes, shown.shape[2:], size), cells)[:, 0]
+            terms.append(self.distance(_cells(predicted, cells), _cells(target, cells), objects))
         return self.weight * torch.stack(terms).mean()
 
 
 class PatchMaps(TeacherMaps):
-    """A timm model's last feature map, which teaches a backbone, and its neck's finest maps."""
+    """A timm model's last feature map, which teaches a backbone's last two."""
 
-    weight = 4.0
+    weight, knows_boxes = 1.2, False
 
     def __init__(self, network: Any, size: Sequence[int] | None) -> None:
         from timm.layers import Format, PatchEmbed
@@ -99,16 +131,22 @@ class PatchMaps(TeacherMaps):
         return self.network.forward_intermediates(images, 1, norm=True, intermediates_only=True)
 
     def pupils(self, backbone: Sequence[Tensor], neck: Sequence[Tensor]) -> Sequence[Tensor]:
-        return [*backbone[-3:], *neck[:2]]
+        return [*map(_standardised, backbone[-2:])]
 
-    def distance(self, predicted: Tensor, target: Tensor) -> Tensor:
-        return teacher_loss([predicted], [target])
+    def distance(self, predicted: Tensor, target: Tensor, objects: Tensor) -> Tensor:
+        """1 minus the cosine. The boxes count as much as the whole image, however small they are.
+
+        All of a network's vectors share a large part, so the batch's mean is taken out.
+        """
+        weights = 1 / len(objects) + objects / objects.sum().clamp(min=1)
+        cosines = F.cosine_similarity(predicted, target - target.mean(0))
+        return 1 - (weights * cosines).sum() / weights.sum()
 
 
 class NeckMaps(TeacherMaps):
     """A trained detector's neck, which teaches the student's by correlation (PKD, Cao et al.)."""
 
-    weight = 4.0
+    weight, knows_boxes = 4.0, True
 
     def __init__(self, detector: Any) -> None:
         super().__init__()
@@ -120,7 +158,7 @@ class NeckMaps(TeacherMaps):
     def pupils(self, backbone: Sequence[Tensor], neck: Sequence[Tensor]) -> Sequence[Tensor]:
         return neck
 
-    def distance(self, predicted: Tensor, target: Tensor) -> Tensor:
+    def distance(self, predicted: Tensor, target: Tensor, objects: Tensor) -> Tensor:
         """1 minus each channel's correlation, which is half the squared error of its z-scores."""
         ours, theirs = (each - each.mean(0) for each in (predicted, target))
         return 1 - F.cosine_similarity(ours, theirs, dim=0, eps=1e-4).mean()

@@ -70,6 +70,7 @@ class QuietRunner(Runner):
 
     def build_message_hub(self, message_hub: Any = None) -> MessageHub:
         # The newest of MessageHub's instances is the one that optimisers and models write to.
+        MessageHub._instance_dict.pop(self._experiment_name, None)
         hub = MessageHub._instance_dict[self._experiment_name] = PatientHub(self._experiment_name)
         return hub
 

@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from mmdet.registry import MODELS
 from mmdet.testing import demo_mm_inputs
 from mmdet.utils import register_all_modules
+from mmengine import MessageHub
 
 from ensemble_plugins.detection import TaughtDetector
+from ensemble_plugins.detection.runner.teachers import set_teachers
 from ensemble_plugins.detection.teaching.maps import NeckMaps, PatchMaps
 from ensemble_plugins.engine.config.editing import baseline_of
 from ensemble_plugins.engine.config.loading import load_config
@@ -103,5 +105,66 @@ def test_the_neck_loss_is_the_error_of_standardised_maps_without_the_padding():
     shown = torch.ones(2, 1, 32, 48)
     shown[..., 32:] = 0
     scores = (F.batch_norm(each[..., :4], None, None, training=True) for each in (ours, theirs))
-    loss = NeckMaps(None).loss([ours], [torch.zeros(2, 5, 2, 3), theirs], shown)
+    boxes = [torch.tensor([[0, 0, 9, 9]])] * 2
+    loss = NeckMaps(None).loss([ours], [torch.zeros(2, 5, 2, 3), theirs], shown, boxes)
     torch.testing.assert_close(loss, NeckMaps.weight * F.mse_loss(*scores) / 2, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("boxes", "wrong_share"),
+    [
+        ([], 1 / 8),
+        ([[32, 0, 48, 16]], (1 / 8 + 1) / 2),
+        ([[32, 0, 48, 16]] * 2 + [[0, 16, 16, 32]], (1 / 8 + 1 / 2) / 2),
+        ([[40, 0, 64, 16]], (1 / 8 + 1 / 3) / 2),
+        ([[0, 16, 16, 32]], 1 / 8 / 2),
+    ],
+)
+def test_the_boxes_count_as_much_as_the_whole_image(boxes, wrong_share):
+    theirs = torch.randn(1, 5, 2, 4)
+    ours = theirs - theirs.mean((2, 3), keepdim=True)
+    ours[..., 0, 2] *= -1
+    teacher, boxes = PatchMaps(timm.create_model("test_resnet"), None), torch.tensor(boxes)
+    loss = teacher.loss([ours], [theirs], torch.ones(1, 1, 32, 64), [boxes.view(-1, 4)])
+    assert loss.item() == pytest.approx(teacher.weight * 2 * wrong_share, abs=1e-5)
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    hub = MessageHub("progress")
+    monkeypatch.setattr(MessageHub, "get_current_instance", lambda: hub)
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("fade", "stage", "step", "strength"),
+    [(0.8, "train", 2, 0.75), (0.8, "train", 8, 0), (None, "train", 8, 1), (0.8, None, 9, 1)],
+)
+def test_a_backbone_teachers_loss_fades_while_a_runner_trains(
+    student, hub, fade, stage, step, strength
+):
+    taught = TaughtDetector(student, [timm.create_model("test_vit")], fade=fade)
+    batch = [*batch_for(taught)]
+    whole = taught.loss(*batch)["loss_teachers"]
+    hub.update_info_dict({"loop_stage": stage, "iter": step, "max_iters": 10})
+    (faded := taught.loss(*batch)["loss_teachers"]).backward()
+    torch.testing.assert_close(faded, strength * whole)
+    assert all(each.grad is not None for each in taught.projections.parameters())
+
+
+def test_a_trained_detector_teaches_to_the_end(student, demo_run, hub):
+    taught = TaughtDetector(student, [str(demo_run("detection") / "final.pth")])
+    batch = [*batch_for(taught)]
+    whole = taught.loss(*batch)["loss_teachers"]
+    hub.update_info_dict({"loop_stage": "train", "iter": 9, "max_iters": 10})
+    assert taught.loss(*batch)["loss_teachers"] == whole > 0
+
+
+def test_the_key_teaching_sets_the_fade_and_no_setting_is_ignored():
+    config = load_config("detection/taught_atss")
+    config.teaching = {"fade": None}
+    set_teachers(config, None)
+    assert config.model.fade is None
+    config.teaching = {"weight": 2}
+    with pytest.raises(ValueError, match=r"teaching\.weight: set model\.teacher_weight"):
+        set_teachers(config, None)

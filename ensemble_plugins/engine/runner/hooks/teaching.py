@@ -9,9 +9,9 @@ from mmengine.runner import Runner
 from ensemble_plugins.core.checks import check_weight
 from ensemble_plugins.engine.config.editing import section
 from ensemble_plugins.teachers.lessons import Lessons
-from ensemble_plugins.teachers.projections import fading
+from ensemble_plugins.teachers.projections import FADE, fading
 
-_DEFAULTS = {"fade": 0.8, "for_unlabelled": None, "live": False, "size": None, "weight": None}
+_DEFAULTS = {"fade": FADE, "for_unlabelled": None, "live": False, "size": None, "weight": None}
 
 
 def teaching_settings(config: Config) -> dict[str, Any]:

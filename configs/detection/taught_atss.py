@@ -1,15 +1,15 @@
-"""RetinaNet on any timm backbone, taught by DINOv2, for a COCO, Pascal VOC or YOLO folder."""
+"""ATSS on any timm backbone, taught by DINOv2, for a COCO, Pascal VOC or YOLO folder."""
 
-_base_ = "./grid_retinanet_coco.py"
+_base_ = "./grid_atss_coco.py"
 
 teachers = ["vit_small_patch14_dinov2.lvd142m"]
 model = dict(
+    backbone=dict(norm_eval=False),
     # A backbone's maps differ in scale, and without a norm the largest drowns the others.
     neck=dict(norm_cfg=dict(type="GN", num_groups=8)),
-    bbox_head=dict(type="RetinaHead"),
+    bbox_head=dict(type="ATSSHead", anchor_generator=dict(scales=[3])),
 )
 _base_.model.bbox_head.pop("grid")
 _base_.tune.pop("model")
-# With its batch norm frozen, a backbone at a higher rate loses its pretrained features.
-optim_wrapper = dict(paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=0.1))))
+optim_wrapper = dict(paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=0.4))))
 rivals = dict(longer=dict(from_data=dict(epochs=32)))  # about the time that teaching takes
