@@ -4,9 +4,10 @@ _base_ = "./grid_atss_coco.py"
 
 teachers = ["vit_small_patch14_dinov2.lvd142m"]
 model = dict(
-    backbone=dict(norm_eval=False),
+    backbone=dict(norm_eval=False),  # with its batch norm frozen, a backbone needs a lower rate
     # A backbone's maps differ in scale, and without a norm the largest drowns the others.
     neck=dict(norm_cfg=dict(type="GN", num_groups=8)),
+    # The smallest anchor is 24 px, the size that the input's scale gives to the smallest class.
     bbox_head=dict(type="ATSSHead", anchor_generator=dict(scales=[3])),
 )
 _base_.model.bbox_head.pop("grid")
