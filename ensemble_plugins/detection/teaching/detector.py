@@ -151,10 +151,10 @@ class TaughtDetector(BaseDetector):
     def _distil(self, images: Tensor, samples: list[Any], own: list[Any], least: int) -> Tensor:
         assert self.teachers is not None
         terms = []
-        each = zip(self.teachers.teachers, self.projections, self._strengths(), strict=True)
-        for number, (teacher, layers, strength) in enumerate(each):
+        staff = zip(self.teachers.teachers, self.projections, self._strengths(), strict=True)
+        for number, (teacher, layers, strength) in enumerate(staff):
             if not strength:  # DDP needs a gradient for every weight
-                terms.append(0 * sum(weights.sum() for weights in layers.parameters()))
+                terms.append(0 * torch.stack([each.sum() for each in layers.parameters()]).sum())
                 continue
             rows, maps, shown = self._lesson(number, images, samples, least)
             pairs = zip(layers, teacher.network.pupils(*own), strict=True)
