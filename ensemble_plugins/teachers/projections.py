@@ -12,17 +12,25 @@ FADE = 0.8
 """The fraction of a run after which the teachers' loss is 0, by default."""
 
 
-def _centred(vectors: Tensor) -> Tensor:
-    return vectors - vectors.mean(0)
+def standardised(features: Tensor, floor: float = 0.0) -> Tensor:
+    """Give each channel, which is dimension 1, a mean of 0 and a variance of 1 over the batch.
+
+    ``floor`` times the mean variance is added to each, so that a near dead channel stays small.
+    """
+    features, others = at_least_float32(features), (0, *range(2, features.ndim))
+    features = features - features.mean(others, keepdim=True)
+    variances = features.square().mean(others, keepdim=True)
+    return features * (variances + floor * variances.detach().mean() + 1e-5).rsqrt()
 
 
-def vector_loss(predicted: Tensor, target: Tensor) -> Tensor:
-    """Return the mean of 1 - cosine along dimension 1. No gradient reaches the target.
+def vector_loss(predicted: Tensor, target: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Return the weighted mean of 1 - cosine along dimension 1. No gradient reaches the target.
 
     >>> vector_loss(torch.tensor([[1.0, 0.0]]), torch.tensor([[0.0, 3.0]]))
     tensor(1.)
     """
-    return 1 - F.cosine_similarity(at_least_float32(predicted), target.detach()).mean()
+    cosines = F.cosine_similarity(at_least_float32(predicted), target.detach())
+    return 1 - (cosines.mean() if weights is None else (weights * cosines).sum() / weights.sum())
 
 
 class Projections(nn.ModuleList):
@@ -33,12 +41,13 @@ class Projections(nn.ModuleList):
 
     def forward(self, features: Tensor) -> list[Tensor]:
         """``features`` is ``(samples, width)``. A sample is an image, or a place in a map."""
-        features = _centred(at_least_float32(features))
-        features = features * (features.square().mean(0) + 1e-5).rsqrt()
+        features = standardised(features)
         return [layer(features.to(layer.get_parameter("weight").dtype)) for layer in self]
 
 
-def teacher_loss(predicted: Sequence[Tensor], vectors: Sequence[Tensor]) -> Tensor:
+def teacher_loss(
+    predicted: Sequence[Tensor], vectors: Sequence[Tensor], weights: Tensor | None = None
+) -> Tensor:
     """Return the mean ``vector_loss`` over teachers.
 
     All of a network's vectors share a large part, so the batch's mean is taken out.
@@ -46,8 +55,8 @@ def teacher_loss(predicted: Sequence[Tensor], vectors: Sequence[Tensor]) -> Tens
     shapes = [[tuple(each.shape) for each in side] for side in (predicted, vectors)]
     if shapes[0] != shapes[1]:
         raise ValueError(f"expected teachers' vectors of the shapes {shapes[0]}, got {shapes[1]}")
-    targets = [_centred(at_least_float32(each)) for each in vectors]
-    return torch.stack([*map(vector_loss, predicted, targets)]).mean()
+    pairs = zip(predicted, map(at_least_float32, vectors), strict=True)
+    return torch.stack([vector_loss(own, its - its.mean(0), weights) for own, its in pairs]).mean()
 
 
 def fading(step: int, steps: float | None) -> float:

@@ -8,7 +8,8 @@ PROJECTIONS = "projections."
 TRACE_KEYS = ("img_path", "ori_shape", "homography_matrix", "instances")
 """The ``meta_keys`` that say which part of which image a training sample shows."""
 WHOLE_SIZE = 448
-_OWN_KEYS = ("type", "student", "teachers", "teacher_weight", "fade", "taught_share", "whole_size")
+_SETTINGS = ("teacher_weight", "taught_share", "whole_size", "fade", "trial_steps")
+_OWN_KEYS = ("type", "student", "teachers", *_SETTINGS)
 
 
 def is_taught(model: Mapping[str, Any]) -> bool:

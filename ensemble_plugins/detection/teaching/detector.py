@@ -1,7 +1,7 @@
 """A detector that also learns from frozen teachers, and deploys as the stock one."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from ensemble_plugins.core.checks import check_count, check_weight
 from ensemble_plugins.detection.teaching.config import PROJECTIONS, WHOLE_SIZE
 from ensemble_plugins.detection.teaching.maps import PatchMaps, in_rgb, load_maps, rgb_normalisation
+from ensemble_plugins.detection.teaching.trial import Trial
 from ensemble_plugins.detection.teaching.whole_images import WholeImages
 from ensemble_plugins.teachers.frozen import Teachers
 from ensemble_plugins.teachers.loading import Source
@@ -25,6 +26,14 @@ from ensemble_plugins.teachers.projections import FADE, fading
 from ensemble_plugins.teachers.teacher import Teacher
 
 _PROBE = 1, 3, 320, 320  # the image that shows how wide each map is. SSD takes no smaller one
+_SHARE = "share_of_teacher_{}"  # kept with the run's progress, which a resumed run gets back
+_TRIALS_IN_A_RUN = 10
+
+
+def _progress() -> Mapping[str, Any]:
+    """Return what the ``Runner`` notes of its training, or nothing if none is training."""
+    notes = MessageHub.get_current_instance().runtime_info
+    return notes if notes.get("loop_stage") == "train" else {}
 
 
 @MODELS.register_module()
@@ -46,6 +55,9 @@ class TaughtDetector(BaseDetector):
             ``instances`` among the pipeline's ``meta_keys``. ``None`` turns it off.
         fade: the fraction of a ``Runner``'s training after which the loss of a teacher that is no
             detector has fallen to 0. With ``None``, or outside a ``Runner``, it stays constant.
+        trial_steps: the first steps of a ``Runner``, in which a teacher that is no detector does
+            not teach, but is compared with the student on the training boxes. It then counts by
+            its lead. With 0, or in a run under ten times as long, it counts in full.
     """
 
     student: Any
@@ -59,6 +71,7 @@ class TaughtDetector(BaseDetector):
         taught_share: float = 0.5,
         whole_size: int | None = WHOLE_SIZE,
         fade: float | None = FADE,
+        trial_steps: int = 32,
         **inherited: Any,
     ) -> None:
         check_weight("teacher_weight", teacher_weight)
@@ -68,6 +81,8 @@ class TaughtDetector(BaseDetector):
             check_weight("fade", fade)
         if whole_size is not None:
             check_count("whole_size", whole_size, 4096)
+        if trial_steps != 0:
+            check_count("trial_steps", trial_steps)
         detector = MODELS.build(ConfigDict({**inherited, **student}))
         if not hasattr(detector, "backbone"):
             raise ValueError(f"{student.get('type')} has no backbone for teachers to teach")
@@ -77,6 +92,8 @@ class TaughtDetector(BaseDetector):
         self.teacher_weight, self.taught_share, self.fade = teacher_weight, taught_share, fade
         self.teachers: Teachers | None = None
         self.wholes: dict[int, WholeImages] = {}
+        self.trial_steps = trial_steps
+        self.trials: dict[int, Trial] = {}
         if sources := [teachers] if isinstance(teachers, str) else teachers:
             with torch.random.fork_rng([]):  # a seed starts the student as it does without teachers
                 normalisation = rgb_normalisation(self.data_preprocessor)
@@ -140,13 +157,37 @@ class TaughtDetector(BaseDetector):
         maps = self._targets(self.teachers.teachers[number], images[:least])
         return [*range(least)], maps, shown[:least]
 
+    def _is_on_trial(self, number: int) -> bool:
+        assert self.teachers is not None
+        progress = _progress()
+        return (
+            0 < _TRIALS_IN_A_RUN * self.trial_steps <= progress.get("max_iters", 0)
+            and not self.teachers.teachers[number].network.knows_boxes
+            and _SHARE.format(number) not in progress
+        )
+
+    def _try(self, number: int, images: Tensor, samples: list[Any], own: Any, least: int) -> None:
+        """Add a batch to a teacher's trial, and after the last one note the teacher's share."""
+        assert self.teachers is not None
+        rows, maps, _ = self._lesson(number, images, samples, least)
+        trial = self.trials.setdefault(number, Trial())
+        trial.add(maps, [each[rows] for each in own], [samples[n] for n in rows], images.shape[2:])
+        if trial.batches == self.trial_steps:
+            share = self.trials.pop(number).verdict(self.teachers.teachers[number].name)
+            MessageHub.get_current_instance().update_info(_SHARE.format(number), share)
+
     def _strengths(self) -> list[float]:
         """Return the factor on each teacher's loss at the present step."""
         assert self.teachers is not None
-        progress, strength = MessageHub.get_current_instance().runtime_info, 1.0
-        if self.fade is not None and progress.get("loop_stage") == "train":
-            strength = fading(progress["iter"], self.fade * progress["max_iters"])
-        return [1.0 if each.network.knows_boxes else strength for each in self.teachers.teachers]
+        progress, left = _progress(), 1.0
+        if self.fade is not None and progress:
+            left = fading(progress["iter"], self.fade * progress["max_iters"])
+        return [
+            1.0
+            if teacher.network.knows_boxes
+            else left * progress.get(_SHARE.format(number), not self._is_on_trial(number))
+            for number, teacher in enumerate(self.teachers.teachers)
+        ]
 
     def _distil(self, images: Tensor, samples: list[Any], own: list[Any], least: int) -> Tensor:
         assert self.teachers is not None
@@ -167,7 +208,7 @@ class TaughtDetector(BaseDetector):
         if not self.teachers or not torch.is_grad_enabled():  # as when batch norm is measured
             return self.student.loss(batch_inputs, batch_data_samples)
         losses, own = self._watch(lambda: self.student.loss(batch_inputs, batch_data_samples))
-        least = math.ceil(self.taught_share * len(batch_data_samples))
+        backbone, least = own[0], math.ceil(self.taught_share * len(batch_data_samples))
         terms = [self._distil(batch_inputs, batch_data_samples, own, least)]
         extra = [each.unlabelled for each in batch_data_samples[:least] if "unlabelled" in each]
         if extra and any(self._strengths()):
@@ -179,6 +220,8 @@ class TaughtDetector(BaseDetector):
             shapes = ({"img_shape": each.shape[1:]} for each in extra)
             samples = [DetDataSample(metainfo=shape, gt_instances=unboxed) for shape in shapes]
             terms.append(self._distil(images, samples, own, len(extra)))
+        for number in filter(self._is_on_trial, range(len(self.projections))):
+            self._try(number, batch_inputs, batch_data_samples, backbone, least)
         return {**losses, "loss_teachers": self.teacher_weight * torch.stack(terms).mean()}
 
     def _load_from_state_dict(

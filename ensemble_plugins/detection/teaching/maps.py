@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ensemble_plugins.core.diversity import at_least_float32
 from ensemble_plugins.detection.export.stock import stock_detector
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.checkpoints.load_from import start_file
 from ensemble_plugins.io.formats import job_of
 from ensemble_plugins.teachers.loading import Source, load_teacher
+from ensemble_plugins.teachers.projections import standardised, teacher_loss
 from ensemble_plugins.teachers.teacher import Teacher
 
 _STRIDE = 16  # of the student's map that a vision transformer's patches are laid over
@@ -41,14 +41,6 @@ def _cells(maps: Tensor, shown: Tensor) -> Tensor:
 def _resized(maps: Tensor, size: Sequence[int]) -> Tensor:
     mode = "area" if maps.shape[2] > size[0] else "bilinear"
     return maps if maps.shape[2:] == size else F.interpolate(maps.float(), size, mode=mode)
-
-
-def _standardised(maps: Tensor) -> Tensor:
-    """Give each channel one scale over the batch, short of blowing up those that are near dead."""
-    maps = at_least_float32(maps)
-    maps = maps - maps.mean((0, 2, 3), keepdim=True)
-    variances = maps.square().mean((0, 2, 3), keepdim=True)
-    return maps * (variances + 0.01 * variances.detach().mean() + 1e-12).rsqrt()
 
 
 def _covered(boxes: Sequence[Tensor], image: Sequence[int], size: Sequence[int]) -> Tensor:
@@ -107,7 +99,7 @@ class TeacherMaps(nn.Module):
 class PatchMaps(TeacherMaps):
     """A timm model's last feature map, which teaches a backbone's last two."""
 
-    weight, knows_boxes = 1.2, False
+    weight, knows_boxes = 4.0, False
 
     def __init__(self, network: Any, size: Sequence[int] | None) -> None:
         from timm.layers import Format, PatchEmbed
@@ -131,16 +123,12 @@ class PatchMaps(TeacherMaps):
         return self.network.forward_intermediates(images, 1, norm=True, intermediates_only=True)
 
     def pupils(self, backbone: Sequence[Tensor], neck: Sequence[Tensor]) -> Sequence[Tensor]:
-        return [*map(_standardised, backbone[-2:])]
+        return [standardised(each, floor=0.01) for each in backbone[-2:]]
 
     def distance(self, predicted: Tensor, target: Tensor, objects: Tensor) -> Tensor:
-        """1 minus the cosine. The boxes count as much as the whole image, however small they are.
-
-        All of a network's vectors share a large part, so the batch's mean is taken out.
-        """
+        """1 minus the cosine. The boxes count as much as the whole image, however small."""
         weights = 1 / len(objects) + objects / objects.sum().clamp(min=1)
-        cosines = F.cosine_similarity(predicted, target - target.mean(0))
-        return 1 - (weights * cosines).sum() / weights.sum()
+        return teacher_loss([predicted], [target], weights)
 
 
 class NeckMaps(TeacherMaps):
