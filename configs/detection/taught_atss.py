@@ -4,6 +4,7 @@ _base_ = "./grid_atss_coco.py"
 
 teachers = ["vit_small_patch14_dinov2.lvd142m"]
 model = dict(
+    data_preprocessor=dict(batch_augments=None),  # random erasing costs mAP in a run this short
     backbone=dict(norm_eval=False),  # with its batch norm frozen, a backbone needs a lower rate
     # A backbone's maps differ in scale, and without a norm the largest drowns the others.
     neck=dict(norm_cfg=dict(type="GN", num_groups=8)),
@@ -12,5 +13,7 @@ model = dict(
 )
 _base_.model.bbox_head.pop("grid")
 _base_.tune.pop("model")
-optim_wrapper = dict(paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=0.4))))
-rivals = dict(longer=dict(from_data=dict(epochs=32)))  # about the time that teaching takes
+optim_wrapper = dict(
+    optimizer=dict(lr=5e-4), paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=0.4)))
+)
+rivals = dict(longer=dict(from_data=dict(epochs=28)))  # about the time that teaching takes

@@ -7,7 +7,7 @@ PROJECTIONS = "projections."
 """The prefix of the only weights that a ``TaughtDetector`` has beyond its student's."""
 TRACE_KEYS = ("img_path", "ori_shape", "homography_matrix", "instances")
 """The ``meta_keys`` that say which part of which image a training sample shows."""
-WHOLE_SIZE = 448
+WHOLE_SIZE = 320
 _SETTINGS = ("teacher_weight", "taught_share", "whole_size", "fade", "trial_steps")
 _OWN_KEYS = ("type", "student", "teachers", *_SETTINGS)
 

@@ -22,7 +22,7 @@ from ensemble_plugins.detection.teaching.trial import Trial
 from ensemble_plugins.detection.teaching.whole_images import WholeImages
 from ensemble_plugins.teachers.frozen import Teachers
 from ensemble_plugins.teachers.loading import Source
-from ensemble_plugins.teachers.projections import FADE, fading
+from ensemble_plugins.teachers.projections import fading
 from ensemble_plugins.teachers.teacher import Teacher
 
 _PROBE = 1, 3, 320, 320  # the image that shows how wide each map is. SSD takes no smaller one
@@ -70,7 +70,7 @@ class TaughtDetector(BaseDetector):
         teacher_weight: float = 1.0,
         taught_share: float = 0.5,
         whole_size: int | None = WHOLE_SIZE,
-        fade: float | None = FADE,
+        fade: float | None = 0.5,
         trial_steps: int = 32,
         **inherited: Any,
     ) -> None:

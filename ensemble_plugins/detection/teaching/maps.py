@@ -99,7 +99,7 @@ class TeacherMaps(nn.Module):
 class PatchMaps(TeacherMaps):
     """A timm model's last feature map, which teaches a backbone's last two."""
 
-    weight, knows_boxes = 4.0, False
+    weight, knows_boxes = 8.0, False
 
     def __init__(self, network: Any, size: Sequence[int] | None) -> None:
         from timm.layers import Format, PatchEmbed

@@ -99,7 +99,7 @@ def test_a_teacher_sees_an_image_once_or_else_each_batch(view, monkeypatch, keys
     assert all(each.grad.any() for each in taught.projections.parameters())
 
 
-@pytest.mark.parametrize(("scale", "side"), [(256, 448), (640, 640), (1333, 1024)])
+@pytest.mark.parametrize(("scale", "side"), [(256, 320), (640, 640), (1333, 1024)])
 def test_train_traces_the_views_and_shows_the_teacher_no_less_than_the_student(scale, side):
     option = f"test_dataloader.dataset.pipeline.1.scale=({scale},200)"
     config = load_config("detection/taught_atss", [option])
