@@ -56,6 +56,7 @@ class Trial:
 
     def __init__(self) -> None:
         self.batches = self.views = 0
+        self.last: Any = None  # lends its boxes to the next view, even in batches of one
         self.images: dict[object, int] = {}
         self.rows: list[tuple[Tensor, ...]] = []
 
@@ -71,7 +72,8 @@ class Trial:
         self.batches += 1
         if self.views >= _MOST_VIEWS:
             return
-        pairs = zip(samples, [*samples[1:], samples[0]], strict=True)
+        pairs = zip(samples, [self.last or samples[-1], *samples[:-1]], strict=True)
+        self.last = samples[-1]
         boxes, labels = zip(*(_examples(*pair) for pair in pairs), strict=True)
         folds = []
         for sample, own in zip(samples, labels, strict=True):  # an image's views share a fold
@@ -96,14 +98,15 @@ class Trial:
 
     def verdict(self, name: str) -> float:
         """Return the share of its weight that the teacher keeps, the same in every process."""
-        if not (scored := [*filter(None, all_gather_object(self.accuracies()))]):
-            return 1.0
-        teacher, student = np.mean(scored, 0)
-        share = float(np.interp(teacher - student, _LEADS, (0, 1)))
-        line = (
-            f"teacher {name}: accuracy on the boxes {teacher:.3f}, the student's {student:.3f}, "
-            + (f"weight {share:.2f}" if share else "too small a lead to teach")
-        )
+        share, line = 1.0, f"teacher {name}: too few boxes to judge it on, weight 1.00"
+        if scored := [*filter(None, all_gather_object(self.accuracies()))]:
+            teacher, student = np.mean(scored, 0)
+            share = float(np.interp(teacher - student, _LEADS, (0, 1)))
+            line = (
+                f"teacher {name}: accuracy on the boxes {teacher:.3f}, "
+                f"the student's {student:.3f}, "
+                + (f"weight {share:.2f}" if share else "too small a lead to teach")
+            )
         print_log(line, "current")
         say(line)
         return share

@@ -13,7 +13,7 @@ from ensemble_plugins.engine.runner.hooks.saving import ResumableHook
 from ensemble_plugins.teachers.teacher import Teacher
 
 
-def tried(teacher_sees, student_sees, classes=2, batches=12, crowded=False):
+def tried(teacher_sees, student_sees, classes=2, batches=12, crowded=False, size=4):
     """A network that sees has a channel for each class, and one that does not has noise."""
     torch.manual_seed(0)
     held = Trial()
@@ -24,20 +24,19 @@ def tried(teacher_sees, student_sees, classes=2, batches=12, crowded=False):
             boxes = InstanceData(bboxes=torch.tensor([[left, 8.0, left + 32, 40]]), labels=label)
             samples.append(DetDataSample(metainfo={"img_shape": (64, 128)}, gt_instances=boxes))
             painted[row, label, 1:5, left // 8 : left // 8 + 4] = 1
-        maps = (
-            [painted if sees else torch.randn_like(painted)]
-            for sees in (teacher_sees, student_sees)
-        )
-        held.add(*maps, samples, (64, 128))
+        maps = [painted if on else torch.randn_like(painted) for on in (teacher_sees, student_sees)]
+        for start in range(0, 4, size):
+            rows = slice(start, start + size)
+            held.add(*([each[rows]] for each in maps), samples[rows], (64, 128))
     return held
 
 
-@pytest.mark.parametrize("classes", [1, 3])
+@pytest.mark.parametrize(("classes", "size"), [(1, 4), (1, 1), (3, 4)])
 @pytest.mark.parametrize(("teacher", "student", "share"), [(1, 0, 1), (1, 1, 0), (0, 1, 0)])
 def test_a_teacher_counts_only_if_it_sees_what_the_student_does_not(
-    classes, teacher, student, share
+    classes, size, teacher, student, share
 ):
-    held = tried(teacher, student, classes)
+    held = tried(teacher, student, classes, size=size)
     assert [each == 1 for each in held.accuracies()] == [teacher, student]
     assert held.verdict("teacher") == share
 
