@@ -3,6 +3,7 @@ from graphlib import TopologicalSorter
 import grimp
 import pytest
 
+from ensemble_plugins.api.jobs import job_named
 from ensemble_plugins.engine.config.editing import baseline_of
 from ensemble_plugins.engine.config.loading import load_config
 from ensemble_plugins.io.shipped import shipped_configs
@@ -78,6 +79,7 @@ def test_a_user_of_one_host_needs_no_other(python, module, needs):
 @pytest.mark.parametrize("name", shipped_configs())
 def test_each_shipped_config_is_listed_and_differs_from_its_baseline(cli, name):
     config = load_config(name)
+    job_named(config.job).set_baseline(config)
     assert any(
         baseline_of(config).get(key) != config.get(key) for key in ("model", "merge", "teachers")
     )

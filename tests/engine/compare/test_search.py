@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from mmengine import Config
 
+from ensemble_plugins.api.jobs import job_named
 from ensemble_plugins.engine.compare.arms import arms_of
 from ensemble_plugins.engine.compare.search import search, search_ranges
 from ensemble_plugins.engine.config.loading import load_config
@@ -26,7 +27,9 @@ def test_a_cost_is_minimised():
 
 
 def ranges_of(name, *options):
-    return search_ranges(arms_of(load_config(name, options)))
+    config = load_config(name, options)
+    job_named(config.job).set_baseline(config)
+    return search_ranges(arms_of(config))
 
 
 def read(path):
