@@ -105,14 +105,14 @@ def say(text: str, *, once: bool = False) -> None:
 class Progress:
     """The progress of one piece of work with a known number of steps.
 
-    The speed of one that ``trains`` corrects the forecast of the whole command.
+    A training gives the steps of an ``epoch``, and its speed corrects the whole command's forecast.
     """
 
-    def __init__(self, title: str, total: int, done: int = 0, *, trains: bool = False) -> None:
-        self.title, self.total, self.first = title, total, done
+    def __init__(self, title: str, total: int, done: int = 0, *, epoch: int = 0) -> None:
+        self.title, self.total, self.first, self.epoch = title, total, done, epoch
         self.started = self.printed = time.monotonic()
         self.command, self.is_silent = current_command(), _is_silent()
-        self.due = self.started + total * self.command.step_seconds if trains else None
+        self.due = self.started + total * self.command.step_seconds if epoch else None
         self.live, self.bar = sys.stderr.isatty(), None
         if self.live and self.command.end is None and not self.is_silent:
             remaining = progress.TimeRemainingColumn(elapsed_when_finished=True)
@@ -120,9 +120,11 @@ class Progress:
             self.task = self.bar.add_task(title, total=total, completed=done)
             self.bar.start()
 
-    def update(self, done: int, note: str = "") -> None:
-        now, command = time.monotonic(), self.command
-        left = (now - self.started) * (self.total - done) / max(1, done - self.first)
+    def update(self, done: int, note: str = "", once: float = 0.0) -> None:
+        """``once`` is the seconds so far of work that only the first epoch does."""
+        now, command, steps = time.monotonic(), self.command, max(1, done - self.first)
+        in_first_epoch = min(self.total - done, max(0, self.epoch - steps))
+        left = ((now - self.started - once) * (self.total - done) + once * in_first_epoch) / steps
         if command.end is not None:
             if self.due is not None and (done - self.first >= _STEPS_TO_TRUST or not left):
                 command.end, self.due = command.end + now + left - self.due, now + left

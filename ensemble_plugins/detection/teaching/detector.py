@@ -105,7 +105,12 @@ class TaughtDetector(BaseDetector):
 
     @property
     def seconds_once(self) -> float:
-        """What the teachers have spent on an image at its first sight, for the run's forecast."""
+        """What the teachers have spent on the first sight of images, for the time that is left."""
+        return sum(each.seconds for each in self.wholes.values())
+
+    @property
+    def seconds_once_each(self) -> float:
+        """The same for one image, for the run's forecast."""
         return sum(each.seconds / max(1, len(each.maps)) for each in self.wholes.values())
 
     @torch.no_grad()

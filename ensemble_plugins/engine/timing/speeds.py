@@ -117,7 +117,7 @@ def _measure(run: Run, folder: Path) -> Speeds:
         build,
         max(compute, loading / workers) if workers else compute + loading,
         max(0, first - again) / images / max(1, workers),
-        start + getattr(runner.plain_model, "seconds_once", 0),
+        start + getattr(runner.plain_model, "seconds_once_each", 0),
         predict,
         has_batch_norm,
     )

@@ -6,6 +6,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from ensemble_plugins.engine.runner.logs import is_log_step
+from ensemble_plugins.engine.runner.runner import QuietRunner
 from ensemble_plugins.io.progress import Progress
 
 
@@ -15,13 +16,15 @@ class ProgressHook(Hook):
         self.shown: Progress | None = None
 
     def before_train(self, runner: Runner) -> None:
-        self.shown = Progress(f"train {self.title}", runner.max_iters, runner.iter, trains=True)
+        epoch = len(runner.train_dataloader)
+        self.shown = Progress(f"train {self.title}", runner.max_iters, runner.iter, epoch=epoch)
 
-    def after_train_iter(self, runner: Runner, batch_idx: int, **kwargs: Any) -> None:
+    def after_train_iter(self, runner: QuietRunner, batch_idx: int, **kwargs: Any) -> None:
         if is_log_step(runner, batch_idx):
             self.note = f"loss {runner.message_hub.get_scalar('train/loss').mean(20):.3f}"
         if self.shown:
-            self.shown.update(runner.iter + 1, self.note)
+            once = getattr(runner.plain_model, "seconds_once", 0.0)
+            self.shown.update(runner.iter + 1, self.note, once)
 
     def before_test_epoch(self, runner: Runner) -> None:
         self.shown = Progress(f"test {self.title}", len(runner.test_dataloader))
