@@ -14,6 +14,6 @@ model = dict(
 _base_.model.bbox_head.pop("grid")
 _base_.tune.pop("model")
 optim_wrapper = dict(
-    optimizer=dict(lr=5e-4), paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=0.4)))
+    optimizer=dict(lr=5e-4), paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=0.8)))
 )
 rivals = dict(longer=dict(from_data=dict(epochs=28)))  # about the time that teaching takes
