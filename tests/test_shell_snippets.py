@@ -49,7 +49,7 @@ SHORT = {
     "detection/acf_demo": WINDOWS,
     "detection/acf_grid_fddb": f"{WINDOWS} test_cfg.shares=[]",
     "detection/grid_retinanet_coco": f"{BOXES} train_dataloader.dataset.pipeline.2.scale=(64,64)",
-    "detection/atss": BOXES,
+    "detection/taught_atss": f"{BOXES} teachers=None",
 }
 XML = """<annotation><object><name>cell</name>
 <bndbox><xmin>4</xmin><ymin>4</ymin><xmax>24</xmax><ymax>24</ymax></bndbox></object></annotation>"""

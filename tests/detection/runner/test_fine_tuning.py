@@ -121,22 +121,6 @@ def test_a_stock_config_gets_the_data_its_weights_and_a_baseline(tuned, name):
     assert arms["baseline"].model == config.model
 
 
-def test_the_default_is_the_taught_detectors_rival_and_compare_gives_it_a_teacher(tuned):
-    arms = {}
-    for name in ("atss", "taught_atss"):
-        config = configured(f"detection/{name}", tuned / "data", {})
-        assert ("student" in config.model) == (name == "taught_atss")
-        set_data_root(config := load_config(f"detection/{name}"), tuned / "data")
-        JOB.set_baseline(config)
-        arms[name] = arms_of(config)
-        for arm in arms[name].values():
-            JOB.configure(arm, None)
-    kinds = {name: arm.model.type for name, arm in arms["atss"].items()}
-    assert kinds == {"ensemble": "TaughtDetector", "baseline": "ATSS", "longer": "ATSS"}
-    for key in ("model", "train_cfg", "optim_wrapper", "train_dataloader"):
-        assert arms["atss"]["baseline"][key] == arms["taught_atss"]["longer"][key]
-
-
 def test_a_config_that_reads_the_data_keeps_its_own_recipe(tmp_path):
     (tmp_path / "annotations").mkdir()
     for count, kept in (80, True), (3, False):
