@@ -1,9 +1,9 @@
-"""Class names that were typed in more than one way."""
+"""Names of classes and groups that were typed in more than one way."""
 
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 
 
@@ -19,7 +19,24 @@ def _loosely(name: str) -> str:
     if len(name) == 1 and not name.isdecimal():
         return name  # the letters A and a are two classes
     name = unicodedata.normalize("NFKC", name).casefold().replace("_", " ").removesuffix(".")
-    return name.lstrip("0") if name.isdecimal() else name
+    return name.lstrip("0") or "0" if name.isdecimal() else name
+
+
+def merged_spellings(names: Iterable[str]) -> dict[str, str]:
+    """Map the names that may mean one thing to the first of them.
+
+    This is for groups and cameras, where it is safe to take two for one, and a leak otherwise.
+
+    >>> merged_spellings(["7", "007", "7.0", "p 1", "P01"])
+    {'007': '007', '7': '007', '7.0': '007', 'P01': 'P01', 'p 1': 'P01'}
+    """
+    first: dict[tuple[str, ...], str] = {}
+    merged = {}
+    for name in sorted(names):
+        loose = _loosely(re.sub(r"^(\d+),0+$", r"\1", _tidy(name.removeprefix("'")))).casefold()
+        words = [word.lstrip("0") or "0" for word in re.findall(r"\d+|[^\d\s.\-]+", loose)]
+        merged[name] = first.setdefault(tuple(words or [name]), name)
+    return merged
 
 
 def one_spelling(places: Mapping[str, object]) -> dict[str, str]:

@@ -10,10 +10,16 @@ SPLIT_NAMES = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 """The part that each word names. Every reader uses this one list."""
-_WORD = "|".join(SPLIT_NAMES)
+SIDES = ("query", "gallery")
+"""The two sides of a test by search."""
+_SIDE_NAMES = {"query": "query", "queries": "query", "probe": "query", "gallery": "gallery"}
 _FILLER = "(?:set|data|dataset|split|images?|imgs?|files|labels|list)"
-_NAME = re.compile(
-    rf"(?:(?:{_FILLER}|seg)[ _-]?)?({_WORD})(?:[ _-]?{_FILLER})?(?:[ _-]?(?:19|20)\d\d)?"
+_NAME, _SIDE = (
+    re.compile(
+        rf"(?:(?:{_FILLER}|seg)[ _-]?)?({'|'.join(words)})"
+        rf"(?:[ _-]?{_FILLER})?(?:[ _-]?(?:19|20)\d\d)?"
+    )
+    for words in (SPLIT_NAMES, _SIDE_NAMES)
 )
 
 
@@ -25,3 +31,14 @@ def part_named(name: str) -> str | None:
     """
     match = _NAME.fullmatch(unicodedata.normalize("NFKC", name).strip().lower().removesuffix("."))
     return SPLIT_NAMES[match[1]] if match else None
+
+
+def split_named(name: str) -> str | None:
+    """Return the part, or else the side of a search, that a name in labelled data stands for.
+
+    >>> [split_named(name) for name in ("Queries", "image_query", "bounding_box_test", "galley")]
+    ['query', 'query', 'test', None]
+    """
+    name = unicodedata.normalize("NFKC", name).strip().lower().removeprefix("bounding_box_")
+    match = _SIDE.fullmatch(name)
+    return _SIDE_NAMES[match[1]] if match else part_named(name)

@@ -33,6 +33,7 @@ def _records(dataset: Any) -> bytes:
     digest.update(_content(getattr(dataset, "unlabelled", [])))
     if hasattr(dataset, "samples"):
         digest.update(repr([(s.label, s.query, s.gallery) for s in dataset.samples]).encode())
+        digest.update("\n".join(s.camera for s in dataset.samples if s.camera).encode())
     for index in range(len(dataset)) if hasattr(dataset, "get_data_info") else ():
         record = {k: v for k, v in dataset.get_data_info(index).items() if k != "img_path"}
         plain = json.dumps(record, default=lambda value: repr(np.asarray(value).tolist()))

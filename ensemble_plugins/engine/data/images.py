@@ -74,6 +74,8 @@ class LabelledImages(Dataset):
             )
         self.samples = samples
         self.labels = [index[sample.label] for sample in samples]
+        cameras = sorted({sample.camera for sample in samples} - {""})
+        self._cameras = {name: number for number, name in enumerate(cameras)}
         self.metainfo = {"classes": list(classes)}
         self.size, self.crop_share, self.augment = size, crop_share, augment
         self.crop_mode, self.levels, self._copies = crop_mode, levels, current_copies()
@@ -139,6 +141,7 @@ class LabelledImages(Dataset):
         sample = self.samples[index]
         facts = {"label": self.labels[index], "index": index, "path": str(sample.path)}
         facts |= {"query": sample.query, "gallery": sample.gallery}
+        facts["camera"] = self._cameras.get(sample.camera, -1 - index)  # or else one of its own
         return {"inputs": self.inputs(index), "data_samples": facts}
 
 

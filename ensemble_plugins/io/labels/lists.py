@@ -14,7 +14,7 @@ from ensemble_plugins.io.labels.tables import (
     refuse_lists_of_labels,
 )
 from ensemble_plugins.io.rows import Row, read_text
-from ensemble_plugins.io.split_names import part_named
+from ensemble_plugins.io.split_names import split_named
 
 _ENDING = "(?:" + "|".join(map(re.escape, sorted(EXTENSIONS))) + ")"
 # A path may hold spaces and commas, so it is its extension that says where it ends.
@@ -38,8 +38,8 @@ def _first_row(path: Path, text: str) -> Row:
 def _split_column(path: Path, rows: list[list[str]]) -> int | None:
     """Return the place, first or last after the path, at which every row names a split."""
     for place in (-1, 0) if all(len(cells) > 1 for cells in rows) else ():
-        parts = {part_named(cells[place]) for cells in rows}
-        if None not in parts and (len(parts) > 1 or parts == {part_named(path.stem)}):
+        parts = {split_named(cells[place]) for cells in rows}
+        if None not in parts and (len(parts) > 1 or parts == {split_named(path.stem)}):
             return place
     return None
 
@@ -54,7 +54,7 @@ def _could_be_columns(rows: list[list[str]]) -> bool:
         before[last].add(first)
     are_numbers = all(re.fullmatch(r"[\d.\- ]+", last) for last in before)
     varies, recurs = (any(len(s) > 1 for s in sets.values()) for sets in (after, before))
-    return all(map(part_named, before)) or (len(after) > 1 and varies and (recurs or are_numbers))
+    return all(map(split_named, before)) or (len(after) > 1 and varies and (recurs or are_numbers))
 
 
 def _without_header(path: Path, text: str, columns: Columns, skipped: list[str]) -> list[Entry]:
@@ -90,7 +90,7 @@ def _without_header(path: Path, text: str, columns: Columns, skipped: list[str])
     for (row, image), cells, part in zip(named, rows, parts, strict=True):
         if cells and len(cells) != width:
             raise row.error(f"{width + 1 + bool(part)} columns, as in the first row")
-        entries.append(Entry(row, image, cells[0] if cells else "", part_named(part) or ""))
+        entries.append(Entry(row, image, cells[0] if cells else "", split_named(part) or ""))
     refuse_lists_of_labels(entries)
     return entries
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ensemble_plugins.io.images import is_image, require_folder, walk_files
 from ensemble_plugins.io.labels.tables import Entry
-from ensemble_plugins.io.split_names import part_named
+from ensemble_plugins.io.split_names import split_named
 
 
 def _key(name: str) -> str:
@@ -38,11 +38,11 @@ def _search(entries: Sequence[Entry], names: Sequence[str], folder: Path) -> lis
     def fit(entry: Entry, name: str, path: Path) -> tuple[int, ...]:
         *folders, last = name.split("/")
         places = path.parent.parts[len(folder.parts) :]
-        parts = {*map(part_named, places)}
+        parts = {*map(split_named, places)}
         return (
             _shared_ending(folders, path),
             entry.label in places,
-            (entry.part or part_named(entry.row.path.stem) or "") in parts,
+            (entry.part or split_named(entry.row.path.stem) or "") in parts,
             rows_in[path.parent] == len(entries),
             "train" in parts,
             last in (path.name, path.stem),

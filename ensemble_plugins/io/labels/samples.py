@@ -9,8 +9,9 @@ from typing import NamedTuple
 from ensemble_plugins.io.images import file_identity, find_images, is_hidden, such_as
 from ensemble_plugins.io.labels.lists import read_list
 from ensemble_plugins.io.labels.locating import locate_images
+from ensemble_plugins.io.labels.reidentification import JUNK, identity_and_camera
 from ensemble_plugins.io.labels.tables import Columns, several_labels
-from ensemble_plugins.io.spelling import one_spelling
+from ensemble_plugins.io.spelling import merged_spellings, one_spelling
 from ensemble_plugins.io.split_names import part_named
 
 CLASS_FOLDERS = ("top", "leaf")
@@ -25,6 +26,8 @@ class Sample(NamedTuple):
     """In a retrieval test, whether the image can be found."""
     group: str = ""
     """The images of a group, such as the photos of one object, stay in one split."""
+    camera: str = ""
+    """In a retrieval test, a match from the query's own camera does not count."""
 
 
 Parts = dict[str, list[Sample]]
@@ -66,6 +69,9 @@ def read_samples(source: Path, reading: Reading, part: str = "train") -> Parts:
         parts = _read_listed(source, reading, part)
     else:
         parts = {part: _read_folders(source, reading)}
+    if junk := [s.path for own in parts.values() for s in own if s.camera and s.label == JUNK]:
+        reading.skipped.append(such_as(f"junk, whose identity is {JUNK}", junk))
+        parts = {name: [s for s in own if s.label != JUNK] for name, own in parts.items()}
     if not any(parts.values()) and (part == "train" or source.is_dir()):
         raise ValueError(
             f"{source} holds no labelled images: "
@@ -82,10 +88,8 @@ def _read_listed(source: Path, reading: Reading, part: str) -> Parts:
     unscored: list[Sample] = []
     paths = locate_images(entries, reading.images or source.parent)
     for entry, path in zip(entries, paths, strict=True):
-        sample, own = (
-            Sample(path, _label(entry.label), group=_label(entry.group)),
-            entry.part or part,
-        )
+        label, group, camera = map(_label, (entry.label, entry.group, entry.camera))
+        sample, own = Sample(path, label, group=group, camera=camera), entry.part or part
         if not sample.label:
             (reading.unlabelled if own == "train" else unscored).append(sample)
         elif labels.setdefault(path, sample.label) != sample.label:
@@ -105,6 +109,14 @@ def _some(names: Iterable[str]) -> str:
 def _read_folders(root: Path, reading: Reading) -> list[Sample]:
     depth, skipped = len(root.parts), reading.skipped
     folders = {path: path.parts[depth:-1] for path in find_images(root, skipped)}
+    told = {path: facts for path in folders if (facts := identity_and_camera(path))}
+    if 2 * len(told) <= len(folders):
+        told = {}
+    elif len({*folders.values()}) == 1:
+        if odd := folders.keys() - told.keys():
+            skipped.append(such_as("images whose names give no identity and camera", odd))
+        return [Sample(path, label, camera=camera) for path, (label, camera) in told.items()]
+    cameras = {path: camera for path, (_, camera) in told.items()}
     if loose := [path for path, names in folders.items() if not names]:
         skipped.append(such_as("images in no class's folder", loose))
     leaves = {names for names in folders.values() if names}
@@ -123,17 +135,23 @@ def _read_folders(root: Path, reading: Reading) -> list[Sample]:
         )
     kept = None if reading.classes == "leaf" else 1
     return [
-        Sample(path, "/".join(map(_label, names[:kept])))
+        Sample(path, "/".join(map(_label, names[:kept])), camera=cameras.get(path, ""))
         for path, names in folders.items()
         if names
     ]
 
 
 def spelled_alike(parts: Parts) -> Parts:
-    """Give each class one name in all the parts."""
-    names = one_spelling({s.label: s.path for part in parts.values() for s in part})
+    """Give each class, group and camera one name in all the parts."""
+    samples = [sample for part in parts.values() for sample in part]
+    names = one_spelling({sample.label: sample.path for sample in samples})
+    groups = merged_spellings({sample.group for sample in samples})
+    cameras = merged_spellings({sample.camera for sample in samples})
     return {
-        name: [sample._replace(label=names[sample.label]) for sample in part]
+        name: [
+            s._replace(label=names[s.label], group=groups[s.group], camera=cameras[s.camera])
+            for s in part
+        ]
         for name, part in parts.items()
     }
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ensemble_plugins.io.images import holds_images, is_hidden, is_image, such_as
 from ensemble_plugins.io.labels.lists import has_labels
+from ensemble_plugins.io.labels.reidentification import names_identities
 from ensemble_plugins.io.labels.samples import (
     Parts,
     Reading,
@@ -18,7 +19,7 @@ from ensemble_plugins.io.labels.samples import (
 )
 from ensemble_plugins.io.labels.tables import Columns, parse_columns
 from ensemble_plugins.io.rows import read_rows
-from ensemble_plugins.io.split_names import PARTS, part_named
+from ensemble_plugins.io.split_names import PARTS, SIDES, split_named
 
 _TABLES = (".csv", ".tsv")
 
@@ -28,10 +29,17 @@ def _image_folders(folder: Path) -> list[Path]:
     return [path for path in entries if path.is_dir() and holds_images(path)]
 
 
+def _splits_among(paths: list[Path]) -> list[Path]:
+    """Return those named after a split. A query is one only with something to search in."""
+    parts = {path: split_named(path.name if path.is_dir() else path.stem) for path in paths}
+    is_search = len({*parts.values()} & {"test", *SIDES}) > 1
+    return [path for path, part in parts.items() if part in PARTS or (part and is_search)]
+
+
 def _by_part(paths: list[Path]) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for path in paths:
-        part = part_named(path.stem) or ""
+        part = split_named(path.stem) or ""
         if found.setdefault(part, path) != path:
             raise ValueError(f"{found[part]} and {path} are both the {part} split: keep one")
     return found
@@ -45,13 +53,13 @@ def _unpacked(folder: Path) -> Path:
 
 def _listings(root: Path, reading: Reading) -> tuple[dict[str, Path], dict[str, Path]]:
     """Return the tables and the ``.txt`` lists that are named after a part and have labels."""
-    files = [path for path in sorted(root.iterdir()) if path.is_file() and part_named(path.stem)]
-    files = [path for path in files if path.suffix.lower() in (*_TABLES, ".txt")]
+    files = [path for path in sorted(root.iterdir()) if path.suffix.lower() in (*_TABLES, ".txt")]
+    files = _splits_among([path for path in files if path.is_file()])
     labelled = [path for path in files if has_labels(path, reading.columns)]
     tables = _by_part([path for path in labelled if path.suffix.lower() in _TABLES])
     lists = _by_part([path for path in labelled if path.suffix.lower() == ".txt"])
     for path in (path for path in files if path not in labelled):
-        part = part_named(path.stem) or ""
+        part = split_named(path.stem) or ""
         is_needed = path.suffix.lower() in _TABLES and part not in tables
         if is_needed and not _only_names_images(path, tables.get("train")):
             tables[part] = path  # whose reader will say what it lacks
@@ -72,10 +80,12 @@ def _only_names_images(path: Path, training: Path | None) -> bool:
 def _find_parts(root: Path, reading: Reading) -> dict[str, Path]:
     """Return the folder or list of each part, or nothing if the folders of ``root`` are classes."""
     folders, skipped = _image_folders(root), reading.skipped
-    named = [path for path in folders if part_named(path.name)]
+    named = _splits_among(folders)
     others = [path for path in folders if path not in named]
     tables, lists = _listings(root, reading)
-    nested = _by_part([path for path in map(_unpacked, named) if _image_folders(path)])
+    nested = _by_part(
+        [path for path in map(_unpacked, named) if _image_folders(path) or names_identities(path)]
+    )
     found = lists | nested | tables
 
     if "train" not in found:
@@ -102,7 +112,7 @@ def _find_parts(root: Path, reading: Reading) -> dict[str, Path]:
             f"beside it: pass --data {found['train']}, or give the class another name"
         )
     for path in named:
-        if in_folders and part_named(path.name) not in found:
+        if in_folders and split_named(path.name) not in found:
             raise ValueError(
                 f"the images in {path} have no labels: "
                 "sort them into a folder per class, or move the folder away"
@@ -159,6 +169,22 @@ def _named_as_in(training: list[Sample], samples: list[Sample]) -> list[Sample]:
     return [sample._replace(label=names.get(sample.label, sample.label)) for sample in samples]
 
 
+def _with_sides(read: Parts, root: Path) -> list[Sample]:
+    """Return the test images, with the queries and the gallery. ``test`` stands in for either."""
+    test = read["test"]
+    if not any(read[side] for side in SIDES):
+        return test
+    queries, gallery = (read[side] + test * all(map(read.get, SIDES)) or test for side in SIDES)
+    if not (queries and gallery):
+        has, lacks = SIDES if queries else reversed(SIDES)
+        raise ValueError(f"{root} has a {has} split, but no labelled images in a {lacks}: add some")
+    asked, held = ({sample.path for sample in side} for side in (queries, gallery))
+    return [
+        sample._replace(query=sample.path in asked, gallery=sample.path in held)
+        for sample in dict.fromkeys(queries + gallery)
+    ]
+
+
 def _refuse_shared_groups(parts: Parts, root: Path) -> None:
     first: dict[str, str] = {}
     for part, samples in parts.items():
@@ -182,7 +208,7 @@ def read_parts(
     """Read ``train``, and the ``val`` and ``test`` that ``root`` has as folders, lists or rows.
 
     A source without splits is all ``train``. A file that is in several parts counts only in the
-    last of them.
+    last of them. A ``query`` and a ``gallery`` are the two sides of ``test``.
 
     Args:
         root: a folder per class, a list, or a folder of splits.
@@ -200,14 +226,15 @@ def read_parts(
         found = _find_parts(root, reading) or {"train": _table_or_folders(root, reading)}
     if (images or any(reading.columns.values())) and not any(map(Path.is_file, found.values())):
         raise ValueError(f"--columns and --images are for a table: give it as --data, not {root}")
-    read: Parts = {part: [] for part in PARTS}
-    for part in (part for part in PARTS if part in found):
+    read: Parts = {part: [] for part in (*PARTS, *SIDES)}
+    for part in (part for part in read if part in found):
         for name, samples in read_samples(found[part], reading, part).items():
             by_leaf = classes == "leaf" and part != "train" and found[part].is_dir()
             read[name] += _named_as_in(read["train"], samples) if by_leaf else samples
     if not read["train"]:
         raise ValueError(f"no labelled row of {root} is in the split train: add some")
     read, seen = spelled_alike(read), dict[object, Sample]()
+    read["test"] = _with_sides(read, root)
     parts = {part: each_file_once(read[part], seen, skipped) for part in reversed(PARTS)}
     if not parts["train"]:
         raise ValueError(f"every image of {found['train']} is also held out: separate the splits")

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from ensemble_plugins.io.images import EXTENSIONS
 from ensemble_plugins.io.rows import Row
-from ensemble_plugins.io.split_names import SPLIT_NAMES, part_named
+from ensemble_plugins.io.split_names import SIDES, SPLIT_NAMES, split_named
 
 Columns = Mapping[str, str | None]
-"""The header of ``path``, ``label``, ``split`` or ``group``. An empty one turns that column off."""
+"""The header of each role in ``_HEADERS``. An empty one turns that column off."""
 
 # For each role, tiers of usual headers. Two of one tier are ambiguous, but for the path's.
 _HEADERS = {
@@ -25,7 +25,10 @@ _HEADERS = {
     "label": ("label", "labels class classes classname labelname category target", "classid"),
     "split": ("split", "set subset partition"),
     "group": ("group groupid",),
+    "camera": ("cameraid", "camid", "camera", "cam"),
 }
+_IDENTITIES = ("identity", "personid", "vehicleid", "pid")
+"""Further headers of the label, in a table with cameras."""
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 30
 
@@ -38,6 +41,7 @@ class Entry(NamedTuple):
     label: str
     part: str = ""
     group: str = ""
+    camera: str = ""
 
 
 class Header(NamedTuple):
@@ -67,6 +71,8 @@ def _places(role: str, cells: list[str], columns: Columns) -> list[int]:
     """Return the columns that could have this role."""
     taken = {_plain(header) for other, header in columns.items() if header and other != role}
     tiers = [_plain(columns[role] or "")] if role in columns else _HEADERS[role]
+    if role == "label" and role not in columns and _places("camera", cells, {}):
+        tiers = [*tiers, *_IDENTITIES]
     names = [*map(_plain, cells)]
     found = (
         [i for i, n in enumerate(names) if n in tier.split() and n not in taken] for tier in tiers
@@ -156,7 +162,7 @@ def _roles_by_content(
         roles["path"] = next(iter(files), roles["path"])
     if "split" not in roles and "split" not in columns:
         for place, own in spare.items():
-            if None not in (parts := {*map(part_named, own)}) and len(parts) > 1:
+            if None not in (parts := {*map(split_named, own)}) and len(parts) > 1:
                 roles.setdefault("split", place)
     return roles
 
@@ -171,19 +177,20 @@ def read_table(path: Path, text: str, header: Header, columns: Columns) -> list[
         named = {role: cells[place] for role, place in roles.items() if place < len(cells)}
         if not named["path"]:
             raise row.error(f"an image's name under {header.cells[roles['path']]!r}")
-        facts = (named.get(role, "") for role in ("label", "split", "group"))
+        facts = (named.get(role, "") for role in ("label", "split", "group", "camera"))
         entries.append(Entry(row, named["path"], *facts))
     refuse_lists_of_labels(entries, header.cells[roles["label"]])
     # A column called `set` may be about something else.
     has_splits = "split" in roles and (
         "split" in columns
         or _plain(header.cells[roles["split"]]) == "split"
-        or any(part_named(entry.part) for entry in entries)
+        or any(split_named(entry.part) for entry in entries)
     )
     for entry in entries if has_splits else ():
-        if entry.label and not part_named(entry.part):
+        if entry.label and not split_named(entry.part):
+            names = ", ".join([*SPLIT_NAMES, *SIDES])
             raise entry.row.error(
-                f"one of {', '.join(SPLIT_NAMES)} under {header.cells[roles['split']]!r} "
+                f"one of {names} under {header.cells[roles['split']]!r} "
                 "(--columns split= turns that column off)"
             )
-    return [entry._replace(part=part_named(entry.part) or "") for entry in entries]
+    return [entry._replace(part=split_named(entry.part) or "") for entry in entries]

@@ -36,12 +36,30 @@ _STABLE = (
 )
 
 
+def _for_training(samples: list[Sample]) -> list[Sample]:
+    """Forget the sides of the test, and its distractors, which share the identity 0 but no look."""
+    unasked = {s.label for s in samples if s.camera} - {s.label for s in samples if s.query}
+    distractors = {label for label in unasked if not label.strip("0")}
+    return [s._replace(query=True, gallery=True) for s in samples if s.label not in distractors]
+
+
+def _has_cameras(samples: list[Sample]) -> bool:
+    unknown = [sample.path for sample in samples if not sample.camera]
+    if 0 < len(unknown) < len(samples):
+        raise ValueError(
+            f"{such_as('scored images with no camera', unknown)}. The others have one: fill them "
+            "in, or pass --columns camera= to score without cameras"
+        )
+    return not unknown
+
+
 def _each_picture_once(samples: list[Sample], skipped: list[str]) -> list[Sample]:
     """A query that found its own copy would count as a hit."""
     groups = copy_groups(signatures_of([sample.path for sample in samples])).tolist()
     first: dict[int, Sample] = {}
     for group, sample in zip(groups, samples, strict=True):
-        first.setdefault(group, sample)
+        if not first.setdefault(group, sample).query and sample.query:
+            first[group] = sample
     if copies := {sample.path for sample in set(samples).difference(first.values())}:
         skipped.append(such_as("copies of an image that is already searched for", copies))
     return list(first.values())
@@ -78,8 +96,11 @@ class RetrievalImages(LabelledImages):
             parts = read_parts(root, class_folders, skipped, **table)
         cuts = _STABLE if stable_splits and not is_public else _BY_NAME
         samples = cutting.without(cutting.choose_split(parts, split, *cuts), leave_out)
+        if split.startswith("all"):
+            samples = _for_training(samples)
         require_images((sample.path for sample in samples), root)
-        if split in ("val", "test") and not is_public:
+        # A copy is from the same camera, whose matches do not count anyway.
+        if split in ("val", "test") and not is_public and not _has_cameras(samples):
             samples = _each_picture_once(samples, skipped)
         classes, photos, is_scored = class_names(samples), len(samples), split in ("val", "test")
         if len(classes) < 2:
@@ -88,7 +109,8 @@ class RetrievalImages(LabelledImages):
                 "and needs two classes: add more. Unless the data has splits, half of the classes "
                 "test, and a fifth of the rest validate"
             )
-        samples = with_views(samples, trains=not is_scored)
+        if not is_scored or all(s.query and s.gallery for s in samples):
+            samples = with_views(samples, trains=not is_scored)
         self.has_views = len(samples) > photos
         if self.has_views and split == "test":
             warnings.warn(

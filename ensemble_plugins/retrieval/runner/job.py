@@ -58,9 +58,7 @@ class RetrievalJob(TimmJob):
         if isinstance(given, float):
             return checkpoint.with_meta(calibration={"threshold": given})
         vectors = torch.stack([sample["vector"] for sample in given]).float()
-        facts = (
-            torch.stack([each[key] for each in given]) for key in ("label", "query", "gallery")
-        )
+        facts = (torch.stack([each[key] for each in given]) for key in metric.FACTS)
         best = BestScores.of(vectors, *facts)
         threshold = best.balanced_threshold()
         return checkpoint.with_meta(calibration={"threshold": threshold, **best.errors(threshold)})

@@ -11,10 +11,13 @@ from mmengine.registry import METRICS
 
 from ensemble_plugins.core.checks import check_counts
 from ensemble_plugins.core.measures import by_luck
-from ensemble_plugins.retrieval.search.evaluation import evaluate, recall_by_class
+from ensemble_plugins.retrieval.search.evaluation import search_metrics
+from ensemble_plugins.retrieval.search.ranking import Items
 from ensemble_plugins.retrieval.search.rejection import BestScores
 
 _SHOWN = 5
+FACTS = ("label", "query", "gallery", "camera")
+"""What a search needs to know of an image beside its vector."""
 
 
 @METRICS.register_module()
@@ -32,20 +35,20 @@ class RetrievalMetric(BaseMetric):
         self.ks, self.threshold = ks, threshold
 
     def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
-        facts = [data_batch["data_samples"][key] for key in ("label", "query", "gallery", "path")]
-        for sample, label, query, gallery, path in zip(data_samples, *facts, strict=True):
+        columns = [data_batch["data_samples"][key] for key in ("path", *FACTS)]
+        for sample, path, *facts in zip(data_samples, *columns, strict=True):
             self.sizes = sample["sizes"]
-            row = sample["vector"].float().cpu(), int(label), bool(query), bool(gallery), path
-            self.results.append(row)
+            self.results.append((sample["vector"].float().cpu(), *(f.item() for f in facts), path))
 
     def compute_metrics(self, results: list[tuple[Any, ...]]) -> dict[str, float]:
         rows, *columns, paths = zip(*results, strict=True)
-        vectors, (labels, queries, gallery) = torch.stack(rows), map(torch.tensor, columns)
+        vectors, facts = torch.stack(rows), [*map(torch.tensor, columns)]
+        labels, queries, gallery, cameras = facts
         self.details = []
         asked = queries.nonzero()[:, 0].tolist()
         for query in asked[:: -(-len(asked) // _SHOWN)]:
             scores = (vectors @ vectors[query]).masked_fill(~gallery, -torch.inf)
-            scores[query] = -torch.inf
+            scores[(labels == labels[query]) & (cameras == cameras[query])] = -torch.inf
             best, nearest = scores.topk(min(_SHOWN, int(scores.isfinite().sum())))
             found = zip(
                 nearest.tolist(),
@@ -55,17 +58,16 @@ class RetrievalMetric(BaseMetric):
             )
             hits = [{"path": paths[i], "score": score, "correct": hit} for i, score, hit in found]
             self.details.append({"path": paths[query], "neighbours": hits})
-        wanted, apart = vectors[queries], not gallery.all()
-        held, device = vectors[gallery] if apart else wanted, torch.device(get_device())
-        numbers = labels[queries].numpy(), labels[gallery if apart else queries].numpy()
-        searched: dict[str, Any] = {"gallery": held, "gallery_labels": numbers[1]} if apart else {}
-        metrics = evaluate(wanted, numbers[0], self.ks, sizes=self.sizes, device=device, **searched)
+        wanted, held = (Items(vectors[m], labels[m], cameras[m]) for m in (queries, gallery))
+        device = torch.device(get_device())
+        metrics, first = search_metrics(wanted, held, self.ks, self.sizes, device)
         names = (self.dataset_meta or {}).get("classes") or range(int(labels.max()) + 1)
-        recalls = recall_by_class(wanted, held, numbers, device)
-        self.per_class = {str(names[number]): recall for number, recall in recalls.items()}
-        same = np.bincount(numbers[1], minlength=int(labels.max()) + 1)[numbers[0]] - (not apart)
-        luck = by_luck(float(same.mean()) / max(1, len(held) - (not apart)), len(wanted))
+        scored = wanted.labels.numpy()[np.isfinite(first)]
+        counts, hits = np.bincount(scored), np.bincount(scored, first[np.isfinite(first)] == 1)
+        self.per_class = {str(names[c]): float(hits[c] / counts[c]) for c in counts.nonzero()[0]}
+        same = held.labels.bincount(minlength=len(names))[wanted.labels] - gallery[queries].long()
+        luck = by_luck(same.double().mean().item() / max(1, len(held.labels) - 1), len(first))
         self.is_at_chance = metrics.get("recall@1", 1) < min(1, luck)
         if self.threshold is None:
             return metrics
-        return metrics | BestScores.of(vectors, labels, queries, gallery).errors(self.threshold)
+        return metrics | BestScores.of(vectors, *facts).errors(self.threshold)

@@ -25,7 +25,7 @@ def with_views(samples: list[Sample], *, trains: bool) -> list[Sample]:
         return samples
     views = min(_MOST_VIEWS, max(_VIEWS, _ENOUGH_IMAGES // len(counts))) if trains else _VIEWS
     photos = samples if trains else [sample._replace(query=False) for sample in samples]
-    return photos + [sample._replace(gallery=False) for sample in alone for _ in range(views)]
+    return photos + [s._replace(gallery=False, camera="") for s in alone for _ in range(views)]
 
 
 def view_of(image: Tensor, seed: int) -> Tensor:

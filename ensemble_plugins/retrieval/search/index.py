@@ -10,8 +10,7 @@ import faiss
 import numpy as np
 import torch
 
-from ensemble_plugins.retrieval.search.neighbours import GPU_MAX_DEPTH, gpu_number, has_faiss_gpu
-
+_GPU_DEPTH = 2048  # the most neighbours that faiss-gpu returns
 # A GPU's block has 48 KiB of shared memory. Past 512 neighbours, their queues fill it, and a
 # scalar quantiser that asks for more aborts the process. A product quantiser's tables must fit too.
 _SHARED_BYTES, _SCALAR_QUANTISER_DEPTH = 48 << 10, 512
@@ -108,10 +107,10 @@ class Searcher:
                 "use nprobe=N for IVF, or efSearch=N for HNSW"
             ) from None
         self.on_gpu: Any = None
-        self.gpu_depth = GPU_MAX_DEPTH + 1
+        self.gpu_depth = _GPU_DEPTH
         self._using_gpu = threading.Lock()  # a GPU index serves one thread at a time
-        if self.index.ntotal and has_faiss_gpu(device):
-            self._copy_to_gpu(gpu_number(device))
+        if self.index.ntotal and device.type == "cuda" and faiss.get_num_gpus():
+            self._copy_to_gpu(torch.cuda.current_device() if device.index is None else device.index)
 
     def _warn(self, reason: str) -> None:
         warnings.warn(f"The {self.factory} index is searched on the CPU: {reason}", stacklevel=1)

@@ -15,14 +15,16 @@ class BestScores(NamedTuple):
     other: Tensor
 
     @classmethod
-    def of(cls, vectors: Tensor, labels: Tensor, queries: Tensor, gallery: Tensor) -> "BestScores":
-        """``queries`` and ``gallery`` are masks over the unit vectors. No query finds itself."""
+    def of(
+        cls, vectors: Tensor, labels: Tensor, queries: Tensor, gallery: Tensor, cameras: Tensor
+    ) -> "BestScores":
+        """``queries`` and ``gallery`` are masks over the unit vectors. ``Items`` has the rest."""
         own, other = [], []
         for rows in queries.nonzero()[:, 0].split(max(1, _SCORES_AT_ONCE // len(vectors))):
             scores = (vectors[rows] @ vectors.T).masked_fill_(~gallery, -torch.inf)
-            scores[torch.arange(len(rows)), rows] = -torch.inf
             same = labels[rows, None] == labels
-            own.append(scores.masked_fill(~same, -torch.inf).amax(1))
+            matches = same & (cameras[rows, None] != cameras)
+            own.append(scores.masked_fill(~matches, -torch.inf).amax(1))
             other.append(scores.masked_fill(same, -torch.inf).amax(1))
         return cls(*(best[best.isfinite()] for best in map(torch.cat, (own, other))))
 

@@ -1,15 +1,17 @@
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
+from sklearn.metrics import average_precision_score
 
 from ensemble_plugins.retrieval import RecallCalculator, evaluate
 from ensemble_plugins.retrieval.runner.metric import RetrievalMetric
-from ensemble_plugins.retrieval.search import neighbours
+from ensemble_plugins.retrieval.search import ranking
 
 STOCK = {
     "recall@1": "precision_at_1",
@@ -70,18 +72,40 @@ def test_bad_input_is_explained(vectors, labels, message):
         evaluate(vectors, labels)
 
 
-@given(st.integers(0, 99), st.booleans(), st.integers(1, 12), st.integers(1, 200))
-def test_tiles_of_any_size_give_the_neighbours_of_a_full_sort(seed, separate, tile, at_once):
+@given(st.integers(0, 99), st.booleans(), st.booleans(), st.integers(1, 500))
+def test_the_scores_are_those_of_a_full_sort_by_the_rule_of_market_1501(
+    seed, separate, has_cameras, at_once
+):
     torch.manual_seed(seed)
-    queries = torch.randn(23, 5)
-    gallery = torch.randn(17, 5) if separate else queries
-    scores = F.normalize(queries) @ F.normalize(gallery).T
-    if not separate:
-        scores.fill_diagonal_(-2)
-    with mock.patch.multiple(neighbours, _TILE=tile, _NEIGHBOURS_AT_ONCE=at_once):
-        runs = list(neighbours.nearest(queries, gallery, 6, torch.device("cpu")))
-    assert [row for rows, _ in runs for row in rows] == list(range(23))
-    assert [ids for _, found in runs for ids in found.tolist()] == scores.topk(6).indices.tolist()
+    asked = torch.randn(23, 5), torch.randint(-1, 5, (23,)), torch.randint(3, (23,))
+    held = torch.randn(37, 5), torch.randint(-1, 6, (37,)), torch.randint(3, (37,))
+    held, precisions, firsts = held if separate else asked, [], []
+    for number, (vector, label, camera) in enumerate(zip(*asked, strict=True)):
+        kept, same = (torch.arange(len(held[0])) != number) | separate, held[1] == label
+        if has_cameras:
+            kept &= (held[1] != -1) & ~(same & (held[2] == camera))
+        if (same := same[kept]).any():
+            scores = F.cosine_similarity(held[0], vector[None])[kept]
+            precisions.append(average_precision_score(same, scores))
+            firsts.append(same[scores.argmax()].item())
+    given = {"cameras": asked[2]} if has_cameras else {}
+    names = ("gallery", "gallery_labels", "gallery_cameras")[: 2 + has_cameras]
+    given |= dict(zip(names, held, strict=False)) if separate else {}
+    with mock.patch.object(ranking, "_SCORES_AT_ONCE", at_once):
+        ours = evaluate(*asked[:2], **given)
+    assert (ours["map"], ours["recall@1"]) == pytest.approx((np.mean(precisions), np.mean(firsts)))
+    assert ours["queries"] == len(firsts)
+
+
+def test_equal_vectors_earn_nothing():
+    scores = evaluate(torch.ones(6, 4), list("aabbcc"))
+    assert (scores["recall@4"], scores["map"]) == (0, pytest.approx(1 / 5))
+
+
+def test_cameras_on_one_side_alone_are_refused():
+    vectors, labels = torch.eye(2), [0, 1]
+    with pytest.raises(ValueError, match="gallery_cameras"):
+        evaluate(vectors, labels, gallery=vectors, gallery_labels=labels, cameras=[0, 1])
 
 
 def test_autocast_does_not_change_the_ranking():
@@ -100,5 +124,5 @@ def test_each_class_with_a_match_has_its_recall(gallery, expected):
     vectors, metric = torch.stack([angles.cos(), angles.sin()], dim=1), RetrievalMetric()
     metric.dataset_meta, metric.sizes = {"classes": ["a", "b", "alone"]}, (2,)
     roles = [(i not in gallery, i in gallery) if gallery else (True, True) for i in range(6)]
-    metric.compute_metrics([(vectors[i], labels[i], *roles[i], f"{i}.png") for i in range(6)])
+    metric.compute_metrics([(vectors[i], labels[i], *roles[i], i, f"{i}.png") for i in range(6)])
     assert metric.per_class == pytest.approx(expected)

@@ -13,7 +13,7 @@ def test_the_errors_are_those_of_a_naive_search_and_the_threshold_balances_them(
     labels = torch.arange(60) // 6
     vectors = torch.nn.functional.normalize(torch.randn(10, 8)[labels] + 0.6 * torch.randn(60, 8))
     every = torch.ones(60, dtype=torch.bool)
-    best = BestScores.of(vectors, labels, every, every)
+    best = BestScores.of(vectors, labels, every, every, torch.arange(60))
     threshold, accepts, rejects = best.balanced_threshold(), 0, 0
     for query in range(60):
         found = [j for j in range(60) if j != query and vectors[j] @ vectors[query] >= threshold]
