@@ -1,7 +1,6 @@
 """Our training loader beside timm's, and a whole ``train`` beside timm's ``train.py``."""
 
 import io
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -23,7 +22,7 @@ from ensemble_plugins.engine.data.images import Normalise
 from ensemble_plugins.engine.runner.devices import join_ranks
 from ensemble_plugins.engine.runner.loaders import build_loader
 from ensemble_plugins.engine.runner.precision import optim_wrapper_type
-from ensemble_plugins.io.resized import FOLDER, keeping_copies
+from ensemble_plugins.io.resized import current_copies, keeping_copies
 
 SMALL, LARGE = (500, 375), (4000, 3000)
 AUGMENT = {"scale": (0.4, 1.0), "color_jitter": None}
@@ -76,10 +75,11 @@ def loaders(bench: Bench) -> Rows:
                 **shared,
             )
             with keeping_copies(Path(scratch)):
-                ours = build_loader(settings, 0, False)
+                ours, copies = build_loader(settings, 0, False), current_copies()
 
-                def first_epoch(ours: Any = ours, scratch: str = scratch) -> None:
-                    shutil.rmtree(Path(scratch, FOLDER), ignore_errors=True)
+                def first_epoch(ours: Any = ours, copies: Any = copies) -> None:
+                    for copy in [*copies.folder.iterdir()]:
+                        copy.unlink()
                     _read(ours, normalise)
 
                 first, theirs = bench.race([first_epoch, partial(_read, peer)], share=0.3)

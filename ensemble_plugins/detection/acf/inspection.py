@@ -1,6 +1,7 @@
 """What a trained face detector has learnt: its blocks, its templates and its features."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from ensemble_plugins.detection.acf import pictures, shapes
 from ensemble_plugins.detection.acf.channels import CHANNELS, FACE, WINDOW, ChannelSampler
 from ensemble_plugins.detection.acf.detector import ACFDetector
 from ensemble_plugins.detection.acf.loss import cell_scores
-from ensemble_plugins.engine.workdir.files import PICTURES
+from ensemble_plugins.engine.workdir.files import PICTURES, SOFTWARE, is_ours
 from ensemble_plugins.io.atomic import staged
 
 _MOST_FACES = 1000
@@ -118,5 +119,10 @@ class ACFInspectionHook(Hook):
             "heat_maps": pictures.heat_maps(examples, detector.bbox_head.side),
         }
         for name, figure in figures.items():
-            with staged(Path(runner.work_dir, PICTURES, f"{name}.png")) as scratch:
-                figure.savefig(scratch, dpi=110)
+            if (path := Path(runner.work_dir, PICTURES, f"{name}.png")).exists() and not is_ours(
+                path
+            ):
+                warnings.warn(f"{path} may be yours, so it is not drawn again", stacklevel=1)
+                continue
+            with staged(path) as scratch:
+                figure.savefig(scratch, dpi=110, metadata={"Software": SOFTWARE})

@@ -228,8 +228,9 @@ def compare(run: Run, *, seeds: int, split: str, tune: int | None = None) -> dic
     run = replace(run, config=overridden(run.config, {}))
     run.job.set_baseline(run.config)
     with files.locked(run.work_dir):
+        files.refuse_foreign(run.work_dir / files.COMPARISON, run.work_dir / files.REPORT)
         comparison = compare_runs(Runs(run), seeds=seeds, split=split, tune=tune)
         if is_main_process():
-            write_json(run.work_dir / "comparison.json", comparison)
+            write_json(run.work_dir / files.COMPARISON, comparison)
             write_report(run.job, comparison, run.work_dir)
     return comparison

@@ -5,6 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from mmengine import Config
@@ -35,7 +36,7 @@ class Runs:
     """Trains into ``work_dir/<arm>/<folder>``, and reuses what is already there."""
 
     def __init__(self, run: Run) -> None:
-        self.run = run
+        self.run = replace(run, resume=True)
         self.left: Counter[str] = Counter()
         self.seconds: dict[str, list[float]] = defaultdict(list)
         self.forecasts: dict[str, Forecast] = {}
@@ -46,15 +47,19 @@ class Runs:
         self.left = Counter(arm for arm, folder in runs if not self.is_finished(arm, folder))
         reused = len(runs) - self.left.total()
         say(f"compare: {self.left.total()} runs to make" + f", {reused} to reuse" * (reused > 0))
-        return self._plan(arms) if self.left and can_forecast(self.run) else stored_share(self.run)
+        places = {f"{arm}/{place}" for arm, _ in runs for place in ("*/", "tuned*/*/")}
+        folders = [folder for place in places for folder in self.run.work_dir.glob(place)]
+        if self.left and can_forecast(self.run):
+            return self._plan(arms, folders)
+        return stored_share(self.run, folders)
 
-    def _plan(self, arms: Mapping[str, Config]) -> float:
+    def _plan(self, arms: Mapping[str, Config], folders: Sequence[Path]) -> float:
         for name in (name for name in arms if self.left[name] or name == "baseline"):
             run = replace(self.run, config=arms[name], resume=False)
             self.forecasts[name] = Forecast(run, scores_teachers=name == "ensemble")
         once = sum(each.teaching.once for each in self.forecasts.values())
         once += self.forecasts["baseline"].reading
-        self.share = plan_time(self.run, lambda share: once + self._remaining(share))
+        self.share = plan_time(self.run, folders, lambda share: once + self._remaining(share))
         return self.share
 
     def _next_seconds(self, arm: str, share: float) -> float:
@@ -89,9 +94,7 @@ class Runs:
         if forecast := self.forecasts.get(arm, self.forecasts.get("baseline")):
             current_command().step_seconds = forecast.step
         try:
-            metrics = train(
-                replace(self.run, config=config, work_dir=place, title=title, resume=True)
-            )
+            metrics = train(replace(self.run, config=config, work_dir=place, title=title))
         except DivergedError:  # such a trial is over too
             self._count(arm, time.monotonic() - started)
             raise

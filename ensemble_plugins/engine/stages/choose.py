@@ -127,6 +127,8 @@ def choose(run: Run) -> Run:
         return metrics
 
     with files.locked(run.work_dir):
+        files.refuse_foreign_files(run.work_dir)
+        files.refuse_foreign(run.work_dir / FOLDER / files.CHOICE)
         if files.has_results(run.work_dir) and not (run.resume or run.overwrite):
             files.refuse_results(run.work_dir, resumable=True)
         record = search_choices(run, train)

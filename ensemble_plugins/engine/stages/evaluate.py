@@ -5,7 +5,6 @@ from typing import Any
 
 from mmengine.dist import broadcast_object_list, is_main_process
 
-from ensemble_plugins import __version__
 from ensemble_plugins.core.measures import count_flops
 from ensemble_plugins.engine.checkpoints.checkpoint import FORMAT_VERSION, Checkpoint
 from ensemble_plugins.engine.config.editing import overridden
@@ -36,8 +35,7 @@ def save(run: Run, model: Checkpoint) -> Checkpoint:
         model = described(model, config, model.state_dict)
     if run.splits and run.splits.trained_on is not None:
         model = model.with_meta(**as_meta(run.splits.trained_on))
-    model = model.with_meta(format_version=FORMAT_VERSION, ensemble_plugins_version=__version__)
-    return files.save(model, run.work_dir / files.FINAL)
+    return files.save(model.with_meta(format_version=FORMAT_VERSION), run.work_dir / files.FINAL)
 
 
 def _costs_and_history(job: Job, trained: Checkpoint) -> dict[str, Any]:
@@ -94,9 +92,10 @@ def evaluate_checkpoint(run: Run, trained: Checkpoint) -> dict[str, Any]:
         raise ValueError(f"{trained.path} is a {trained.job} model: give a {trained.job} config")
     config = overridden(run.config, {})
     with files.locked(run.work_dir):
+        written = files.METRICS, files.DETAILS, files.REPORT
+        files.refuse_foreign(*(run.work_dir / name for name in written))
         if (run.work_dir / files.METRICS).exists() and not run.overwrite:
             files.refuse_results(run.work_dir)
-        files.refuse_foreign_files(run.work_dir)
         with config_errors():
             run.job.configure(config, trained)
             part = Part(config.test_dataloader, config.test_evaluator)

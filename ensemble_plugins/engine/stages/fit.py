@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mmengine import Config
-from mmengine.dist import barrier, is_main_process
+from mmengine.dist import barrier
 from mmengine.runner import Runner
 
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
@@ -13,8 +13,6 @@ from ensemble_plugins.engine.config.errors import config_errors
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.runner.building import build_trainer
 from ensemble_plugins.engine.workdir import files
-
-_START = "start.pth"
 
 
 def train_model(
@@ -34,15 +32,12 @@ def train_model(
     if not finished:
         config = overridden(config, {"merge": None} if name else {})
         if start is not None:
-            config.load_from = str(files.save(start, folder / _START).path)
+            config.load_from = str(files.save(start, folder / files.START).path)
         runner = build_trainer(run, config, folder, f"{run.title} {name or ''}".strip())
         with config_errors():
             set_up(runner)
         runner.train()
-    barrier()
-    if is_main_process():
-        for spent in (files.LAST, *[_START] * (start is not None)):
-            (folder / spent).unlink(missing_ok=True)
+    files.remove(folder / files.LAST, *[folder / files.START] * (start is not None))
     return Checkpoint.read(folder / files.FINAL)
 
 

@@ -1,8 +1,9 @@
 """Stating a command's total time, and shrinking its schedules to fit ``max_seconds``."""
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from mmengine import Config
 from mmengine.dist import barrier, broadcast_object_list, is_main_process
@@ -11,7 +12,7 @@ from ensemble_plugins.core.checks import check_weight
 from ensemble_plugins.engine.config.editing import overridden
 from ensemble_plugins.engine.config.epochs import SHARE
 from ensemble_plugins.engine.run import Run
-from ensemble_plugins.engine.stages.choose import count_trials, following_load_from
+from ensemble_plugins.engine.stages.choose import FOLDER, count_trials, following_load_from
 from ensemble_plugins.engine.timing.forecast import Forecast
 from ensemble_plugins.engine.workdir import files
 from ensemble_plugins.io.atomic import write_json
@@ -33,10 +34,14 @@ def can_forecast(run: Run) -> bool:
     return run.job.starts_quickly(run.config)
 
 
-def stored_share(run: Run) -> float | None:
-    """Return the share that this limit gave when the folder's runs began, so that they resume."""
+def _resumes(run: Run, folders: Sequence[Path]) -> bool:
+    return run.resume and not run.overwrite and any(map(files.has_results, folders))
+
+
+def stored_share(run: Run, folders: Sequence[Path]) -> float | None:
+    """Return the share that this limit gave when the runs in ``folders`` began, if they resume."""
     path = run.work_dir / files.BUDGET
-    stored = files.read_json(path) if path.exists() and not run.overwrite else {}
+    stored = files.read_json(path) if _resumes(run, folders) and files.is_ours(path) else {}
     barrier()
     return stored["share"] if stored and stored["max_seconds"] == _limit(run) else None
 
@@ -53,13 +58,14 @@ def _fitting_share(limit: float, seconds: Callable[[float], float]) -> float:
     return min(_SHARES[place - 1 : place + 1], key=lambda share: abs(seconds(share) - aim))
 
 
-def plan_time(run: Run, seconds: Callable[[float], float]) -> float:
+def plan_time(run: Run, folders: Sequence[Path], seconds: Callable[[float], float]) -> float:
     """State the total, and return the fraction of its schedule that every run gets.
 
     ``seconds`` gives the time that the rest of the command takes at such a fraction.
     """
-    limit, command, share = _limit(run), current_command(), stored_share(run)
+    limit, command, share = _limit(run), current_command(), stored_share(run, folders)
     if limit is not None and share is None:
+        files.refuse_foreign(path := run.work_dir / files.BUDGET)
         found: list[float | ValueError] = [1.0]
         try:
             if command.elapsed + seconds(1) > limit:
@@ -70,9 +76,9 @@ def plan_time(run: Run, seconds: Callable[[float], float]) -> float:
         if isinstance(found[0], ValueError):
             raise found[0]
         share = found[0]
-        if is_main_process() and (run.overwrite or not (run.work_dir / files.BUDGET).exists()):
+        if is_main_process() and not (path.exists() and _resumes(run, folders)):
             record = {"format_version": 1, "max_seconds": limit, "share": share}
-            write_json(run.work_dir / files.BUDGET, record)
+            write_json(path, record)
     share = share or 1.0
     command.expect(left := seconds(share))
     cut = f", with {share:.0%} of the schedule to fit --time" * (share < 1)
@@ -86,9 +92,10 @@ def with_share(config: Config, share: float | None) -> Config:
 
 def plan_training(run: Run) -> Run:
     """Forecast a ``train``, and return the run with a schedule that fits its limit."""
+    folders = [run.work_dir, *run.work_dir.glob(f"{FOLDER}/*/")]
     is_over = (run.work_dir / files.METRICS).exists() or not run.resume
     if not can_forecast(run) or (is_over and not run.overwrite and files.has_results(run.work_dir)):
-        return replace(run, config=with_share(run.config, stored_share(run)))
+        return replace(run, config=with_share(run.config, stored_share(run, folders)))
     config = following_load_from(run.config)
     forecast, trials = Forecast(replace(run, config=config)), count_trials(config)
 
@@ -96,6 +103,6 @@ def plan_training(run: Run) -> Run:
         before = forecast.reading + forecast.teaching.once + trials * forecast.trial_seconds(share)
         return before + forecast.seconds(share)
 
-    share = plan_time(run, seconds)
+    share = plan_time(run, folders, seconds)
     current_command().step_seconds = forecast.step
     return replace(run, config=with_share(run.config, share))

@@ -1,37 +1,79 @@
 """A run's folder: what it holds, and when it may be written again."""
 
 import json
+import mmap
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from mmengine import Config
 from mmengine.dist import barrier, is_main_process
 
+from ensemble_plugins import __version__
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.io.locks import folder_lock
 from ensemble_plugins.io.resized import keeping_copies
 from ensemble_plugins.io.weights import write_weights
 
-LAST, FINAL = "last.pth", "final.pth"
+LAST, FINAL, START = "last.pth", "final.pth", "start.pth"
 METRICS, DETAILS, SETTINGS = "metrics.json", "details.json", "settings.json"
 PICTURES = "pictures"
 """A folder of PNG files that a hook drew, which a comparison's report shows."""
 STAGES = "stages"
 """Holds a folder for each run of a merge."""
 BUDGET, CEILING, CHOICE = "budget.json", "ceiling.json", "choice.json"
-REPORT = "report.html"
-_OUR_PAGE = b'<meta name="generator" content="ensemble-plugins">'
+COMPARISON, REPORT = "comparison.json", "report.html"
+SOFTWARE = "ensemble-plugins"
+"""What a picture of ours names as its maker."""
+
+_VERSIONED = rb'"format_version": \d'
+_RUN_NAME = rb"\nexperiment_name = '[0-9a-f]{8}'\r?\n"  # in the config that a Runner copies
+# By name or by suffix: all that such a file holds, whichever release wrote it.
+_SIGNATURES = {
+    SETTINGS: (rb'"train_dataloader": ', rb'"job": '),
+    METRICS: (rb'\n  "parameters": \d+,\r?\n  "flops": ',),
+    BUDGET: (_VERSIONED, rb'"max_seconds": ', rb'"share": '),
+    CEILING: (_VERSIONED, rb'"stamps": '),
+    CHOICE: (_VERSIONED, rb'"settings": ', rb'"trials": '),
+    COMPARISON: (_VERSIONED, rb'"ensemble": ', rb'"verdict": '),
+    REPORT: (rb'<meta name="generator" content="ensemble-plugins">',),
+    ".pth": (rb"ensemble_plugins_version",),
+    ".png": (b"Software\0" + SOFTWARE.encode(),),
+    ".py": (_RUN_NAME,),
+    ".log": (_RUN_NAME,),
+}
+
+
+def is_ours(path: Path) -> bool:
+    """Whether a run wrote this file. ``details.json`` has no signature, and goes with its run."""
+    if not path.is_file() or not path.stat().st_size:
+        return False
+    if path.name == DETAILS:
+        return any(is_ours(path.with_name(name)) for name in (SETTINGS, METRICS, FINAL))
+    patterns = _SIGNATURES.get(path.name) or _SIGNATURES.get(path.suffix)
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return patterns is not None and all(re.search(each, content) for each in patterns)
+
+
+def refuse_foreign(*paths: Path) -> None:
+    """Refuse to go on where a file that is about to be written is already there, and not ours."""
+    for path in paths:
+        if path.exists() and not is_ours(path):
+            raise FileExistsError(
+                f"{path} is not a run's, and would be lost: move it, or pass another --work-dir"
+            )
 
 
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
-        raise ValueError(f"{path} is damaged ({error}): pass --overwrite") from None
+        raise ValueError(f"{path} is damaged ({error}): remove it, and pass --overwrite") from None
 
 
 def read_details(work_dir: Path) -> Any:
@@ -50,7 +92,7 @@ def locked(work_dir: Path) -> Iterator[None]:
         if is_main_process():
             work_dir.mkdir(parents=True, exist_ok=True)
             try:
-                stack.enter_context(FileLock(work_dir / ".lock", timeout=0))
+                stack.enter_context(folder_lock(work_dir, timeout=0))
             except Timeout:
                 raise FileExistsError(
                     f"another run is using {work_dir}: wait for it, or pass another --work-dir"
@@ -67,29 +109,30 @@ def name_of_dump(config: Config, work_dir: Path) -> str | None:
     dump = work_dir / Path(config.filename).name
     if dump.exists():
         is_source = Path(config.filename).exists() and dump.samefile(config.filename)
-        if is_source or b"\nexperiment_name = " not in dump.read_bytes():
+        if is_source or not is_ours(dump):
             return None
     return config.filename
 
 
+def _with_stages(work_dir: Path) -> list[Path]:
+    return [work_dir, *work_dir.glob(f"{STAGES}/*/")]
+
+
 def has_results(work_dir: Path) -> bool:
-    folders = [work_dir, *work_dir.glob(f"{STAGES}/*")]
+    folders = _with_stages(work_dir)
     return any((folder / name).exists() for folder in folders for name in (LAST, FINAL, METRICS))
 
 
+def _named_results(work_dir: Path) -> list[Path]:
+    _, *stages = folders = _with_stages(work_dir)
+    paths = [work_dir / name for name in (METRICS, DETAILS, SETTINGS, CEILING)]
+    paths += [folder / name for folder in folders for name in (FINAL, LAST)]
+    return paths + [stage / START for stage in stages]
+
+
 def refuse_foreign_files(work_dir: Path) -> None:
-    """Refuse a folder in which a file of the user's has a name that a run writes."""
-    settings = work_dir / SETTINGS
-    ours = settings.exists() and b'"train_dataloader"' in settings.read_bytes()
-    if (report := work_dir / REPORT).exists() and _OUR_PAGE not in report.read_bytes():
-        raise FileExistsError(
-            f"{report} is not a run's, and would be lost: pass another --work-dir"
-        )
-    for path in settings, work_dir / DETAILS:
-        if path.exists() and not ours and (path == settings or not has_results(work_dir)):
-            raise FileExistsError(
-                f"{path} is not a run's, and would be lost: pass another --work-dir"
-            )
+    """Refuse a folder in which a file of the user's has a name that a training writes."""
+    refuse_foreign(work_dir / REPORT, *_named_results(work_dir))
 
 
 def refuse_to_lose(path: Path, work_dir: Path) -> None:
@@ -105,18 +148,30 @@ def refuse_results(work_dir: Path, *, resumable: bool = False) -> None:
     )
 
 
-def _results(work_dir: Path) -> list[Path]:
-    """Return what runs wrote into the folder, and nothing else."""
-    named = [work_dir / name for name in (METRICS, DETAILS, SETTINGS, CEILING, FINAL, LAST)]
-    logs = [folder for folder in log_folders(work_dir) if (folder / f"{folder.name}.log").exists()]
-    stages = [stage for stage in work_dir.glob(f"{STAGES}/*") if log_folders(stage)]
-    return [path for path in named + logs + stages if path.exists()]
+def _logs(folder: Path) -> list[Path]:
+    """Return what a Runner of ours wrote into one of its folders."""
+    name = folder.name
+    if not is_ours(folder / f"{name}.log"):
+        return []
+    curves = [f"vis_data/{file}" for file in ("config.py", "scalars.json", f"{name}.json")]
+    patterns = f"{name}.log", f"{name}.json", *curves, "vis_data/events.out.tfevents.*"
+    return [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
 
 
 def _move_results(source: Path, target: Path) -> None:
-    for path in _results(source):
-        (place := target / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
-        path.replace(place)
+    """Move what runs wrote into the folder, and nothing else."""
+    logs = [log for run in _with_stages(source) for each in log_folders(run) for log in _logs(each)]
+    for path in [*filter(is_ours, _named_results(source)), *logs]:
+        _move(path, source, target)
+
+
+def _move(path: Path, source: Path, target: Path) -> None:
+    name = path.relative_to(source)
+    (target / name).parent.mkdir(parents=True, exist_ok=True)
+    path.replace(target / name)
+    with suppress(OSError):  # a folder that holds more stays
+        for parent in name.parents[:-1]:
+            (source / parent).rmdir()
 
 
 @contextmanager
@@ -141,16 +196,22 @@ def replacing_results(work_dir: Path, *, resumable: bool) -> Iterator[None]:
     shutil.rmtree(aside)
 
 
-def drop_weights(work_dir: Path) -> None:
-    """Remove the models of a finished trial, of which only the score is needed again."""
+def remove(*paths: Path) -> None:
+    """Delete those of these files that a run wrote. Every rank must call this."""
     barrier()
     if is_main_process():
-        for path in work_dir.rglob(FINAL):
+        for path in filter(is_ours, paths):
             path.unlink()
+
+
+def drop_weights(work_dir: Path) -> None:
+    """Remove the models of a finished trial, of which only the score is needed again."""
+    remove(*(folder / FINAL for folder in _with_stages(work_dir)))
 
 
 def save(checkpoint: Checkpoint, path: Path) -> Checkpoint:
     """Write a checkpoint that every rank holds in memory."""
+    checkpoint = checkpoint.with_meta(ensemble_plugins_version=__version__)
     barrier()  # no rank is still reading what this replaces
     if is_main_process():
         write_weights(path, checkpoint.content)

@@ -12,13 +12,13 @@ from typing import Any
 import faiss
 import numpy as np
 
-from ensemble_plugins.retrieval.search.folder import write_files
 from ensemble_plugins.retrieval.search.index import (
     build_index,
     measure_recall,
     read_index,
     refill_index,
 )
+from ensemble_plugins.retrieval.search.journal import write_files
 from ensemble_plugins.retrieval.search.store import Settings, Store, checked_files
 
 _INDEX, _ROWS = "index.faiss", "rows.npy"

@@ -2,21 +2,18 @@
 
 import json
 import os
-import shutil
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
-
-from ensemble_plugins.io.atomic import staged, write_json
-from ensemble_plugins.io.digests import file_digest
-from ensemble_plugins.retrieval.search.migration import MANIFEST, migrate
-from ensemble_plugins.retrieval.search.store import SUBFOLDER, Files, Store
+from ensemble_plugins.io.atomic import write_json
+from ensemble_plugins.io.locks import folder_lock
+from ensemble_plugins.retrieval.search import journal
+from ensemble_plugins.retrieval.search.migration import MANIFEST, earlier_files, migrate
+from ensemble_plugins.retrieval.search.store import Files, Store
 
 FORMAT_VERSION = 3
-DATABASE, _LOCK, _UNFINISHED = "gallery.sqlite", ".lock", ".partial-gallery.sqlite"
+DATABASE = "gallery.sqlite"
 
 
 def exists(folder: Path) -> bool:
@@ -65,35 +62,29 @@ def stamp(folder: Path) -> object:
     return None
 
 
-def write_files(folder: Path, write: Callable[[Path], object]) -> Files:
-    """Let ``write`` fill a new subfolder, and return its files once they are on the disk."""
-    name, files = uuid.uuid4().hex, {}
-    with staged(folder / name) as scratch:
-        scratch.mkdir()
-        write(scratch)
-        for path in sorted(scratch.iterdir()):
-            files[f"{name}/{path.name}"] = file_digest(path)
-            with path.open("r+b") as file:
-                os.fsync(file)
-    return files
+def _in_use(folder: Path) -> Files:
+    if not (folder / DATABASE).exists():
+        return earlier_files(folder) if _version(folder) in (1, 2) else {}
+    store = open_store(folder)
+    with closing(store), store.transaction():
+        return store.needed_files()
 
 
-def _is_ours(path: Path) -> bool:
-    return path.match(".partial-*") or (path.is_dir() and bool(SUBFOLDER.fullmatch(path.name)))
+def _sweep(folder: Path) -> None:
+    """What cannot be deleted now stays noted. Windows keeps a file that a reader has open."""
+    with suppress(OSError, ValueError):
+        if (folder / journal.JOURNAL).exists():
+            journal.sweep(folder, _in_use(folder))
 
 
-def _remove(path: Path) -> None:
-    with suppress(OSError):  # Windows keeps what a reader has open
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
-
-
-def _sweep(store: Store) -> None:
-    with store.transaction():
-        needed = {store.folder / name for name in store.needed_files()}
-    for path in filter(_is_ours, store.folder.iterdir()):
-        holds_some = any(file.parent == path for file in needed)
-        for spent in set(path.iterdir()) - needed if holds_some else [path]:
-            _remove(spent)
+def _refuse_other_files(folder: Path) -> None:
+    """Refuse to make a gallery among a user's files. Another writer may be making it too."""
+    if exists(folder):
+        return
+    visible = [path for path in folder.iterdir() if not path.name.startswith(".")]
+    ours = {name.partition("/")[0] for name in journal.noted(folder)}
+    if any(path.name not in ours and path.exists() for path in visible) and not exists(folder):
+        raise FileExistsError(f"{folder} holds other files than an index: name a new folder")
 
 
 @contextmanager
@@ -103,30 +94,21 @@ def updating(folder: Path) -> Iterator[Store]:
     A new or migrated database gets its name only once the update has succeeded.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    if not exists(folder):  # an interrupted first run leaves only files of ours
-        others = [p for p in folder.iterdir() if not (_is_ours(p) or p.name.startswith("."))]
-        if others and not exists(folder):
-            raise FileExistsError(f"{folder} holds other files than an index: name a new folder")
-    with FileLock(folder / _LOCK):
-        scratch, is_new = folder / _UNFINISHED, not (folder / DATABASE).exists()
-        for leftover in folder.glob(f"{_UNFINISHED}*"):
-            leftover.unlink()
-        before = set(folder.iterdir())
+    _refuse_other_files(folder)
+    with folder_lock(folder):
+        before, scratch = _in_use(folder), None
         try:
-            if is_new:
+            if not (folder / DATABASE).exists():
+                scratch = journal.new_scratch(folder) / DATABASE
                 scratch.touch()  # with the user's umask, which SQLite would narrow
             store = open_store(folder, scratch)
-            try:
-                with store.transaction():
-                    yield store
-            finally:
-                store.close()
-        except Exception:  # after an interrupt, which may follow the commit, the next update sweeps
-            for path in filter(_is_ours, set(folder.iterdir()) - before):
-                _remove(path)
-            raise
-        if is_new:
-            scratch.rename(folder / DATABASE)
-        if _version(folder) != FORMAT_VERSION:  # so that an earlier release asks for an upgrade
-            write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION})
-        _sweep(open_store(folder))
+            with closing(store), store.transaction():
+                yield store
+                spent = before.keys() - store.needed_files().keys()
+                journal.note(folder, {name: before[name] for name in spent})
+            if scratch:
+                scratch.rename(folder / DATABASE)
+            if _version(folder) != FORMAT_VERSION:  # so that an earlier release asks for an upgrade
+                write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION})
+        finally:
+            _sweep(folder)

@@ -6,12 +6,14 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ensemble_plugins.io.digests import file_digest
 from ensemble_plugins.retrieval.search.store import (
     SUBFOLDER,
+    Files,
     Item,
     LabelSource,
     Settings,
@@ -46,8 +48,15 @@ def _items(manifest: dict[str, Any], vectors: np.ndarray) -> Iterator[Item]:
         yield Item(path, path, label, source, digest, vector.astype("<f4").tobytes())
 
 
-def _read(folder: Path, path: Path) -> tuple[Settings, Iterator[Item], list[str]]:
-    """Return a manifest's settings and images, and the subfolders of the galleries that it kept."""
+class _Manifest(NamedTuple):
+    settings: Settings
+    items: Iterator[Item]
+    files: Files
+    kept: list[Path]
+    """The manifests of the galleries that it kept."""
+
+
+def _read(folder: Path, path: Path) -> _Manifest:
     damaged = ValueError(f"{path} is damaged: run `index` into a new folder")
     try:
         manifest = json.loads(path.read_bytes())
@@ -81,15 +90,23 @@ def _read(folder: Path, path: Path) -> tuple[Settings, Iterator[Item], list[str]
         added_since_training=manifest.get("added_since_training", 0),
         must_train=not _SOUND.fullmatch(factory),
     )
-    return settings, _items(manifest, vectors), kept
+    manifests = [folder / name / MANIFEST for name in kept if (folder / name).is_dir()]
+    return _Manifest(settings, _items(manifest, vectors), model | index | arrays, manifests)
+
+
+def earlier_files(folder: Path) -> Files:
+    """Return the files that the gallery's manifests list as its own."""
+    _, _, files, kept = _read(folder, folder / MANIFEST)
+    for path in kept:
+        files |= _read(folder, path).files | {f"{path.parent.name}/{MANIFEST}": file_digest(path)}
+    return files
 
 
 def migrate(store: Store, *, with_kept: bool) -> None:
     """Fill an empty store from its folder, whose model and index stay where they are."""
     folder = store.folder
-    store.settings, items, kept = _read(folder, folder / MANIFEST)
+    store.settings, items, _, kept = _read(folder, folder / MANIFEST)
     store.insert(items)
-    for name in kept if with_kept else ():
-        if (folder / name).is_dir():
-            settings, items, _ = _read(folder, folder / name / MANIFEST)
-            store.keep(Step(settings, items, None))
+    for path in kept if with_kept else ():
+        earlier = _read(folder, path)
+        store.keep(Step(earlier.settings, earlier.items, None))

@@ -11,7 +11,7 @@ from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.retrieval.runner.checkpoints import with_stock_normalisation
 from ensemble_plugins.retrieval.runner.embedding import Embedding
 from ensemble_plugins.retrieval.runner.encoder import Encoder
-from ensemble_plugins.retrieval.search.folder import write_files
+from ensemble_plugins.retrieval.search.journal import write_files
 from ensemble_plugins.retrieval.search.store import Settings, checked_files
 
 

@@ -9,6 +9,7 @@ import re
 import sqlite3
 import weakref
 import zlib
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -23,7 +24,7 @@ from ensemble_plugins.io.digests import file_digest
 Files = dict[str, str]
 """The paths of files below the gallery's folder, each with its SHA-256."""
 SUBFOLDER = re.compile("[0-9a-f]{32}")
-_FILE = re.compile(SUBFOLDER.pattern + r"/\w+\.\w+")
+FILE = re.compile(SUBFOLDER.pattern + r"/\w+\.\w+")
 _COLUMNS = "id, path, label, labelled_by, digest, vector, checksum"
 _TEXT = "CAST(? AS TEXT)"  # bound as bytes, since a file's name need not be UTF-8
 _SCHEMA = """
@@ -42,6 +43,8 @@ CREATE TABLE kept (
 );
 CREATE INDEX kept_by_step ON kept (step);
 """
+MOST_STEPS = 5
+"""How far back ``restore`` reaches. Each step may keep a model and a vector of every image."""
 _PATIENCE_SECONDS = 3600
 _ROWS_AT_ONCE = 4096
 
@@ -89,7 +92,7 @@ class Settings:
     must_train: bool = False
 
     def __post_init__(self) -> None:
-        if not self.model or not all(map(_FILE.fullmatch, [*self.model, *self.index])):
+        if not self.model or not all(map(FILE.fullmatch, [*self.model, *self.index])):
             raise ValueError("a file lies outside the gallery")
 
     @property
@@ -251,7 +254,13 @@ class Store:
             self._db.execute(f"DELETE FROM {table} WHERE step = ?", (number,))
         return Step(self._parsed(settings), dropped, json.loads(added))
 
-    def needed_files(self) -> set[str]:
+    def forget_old_steps(self) -> None:
+        """Leave only the ``MOST_STEPS`` that ``restore`` would undo first."""
+        latest = f"SELECT step FROM steps ORDER BY step DESC LIMIT {MOST_STEPS}"
+        for table in ("kept", "steps"):
+            self._db.execute(f"DELETE FROM {table} WHERE step NOT IN ({latest})")
+
+    def needed_files(self) -> Files:
         earlier = [self._parsed(text) for (text,) in self._db.execute("SELECT settings FROM steps")]
         now = self.settings
-        return {*now.model, *now.index}.union(*(settings.model for settings in earlier))
+        return dict(ChainMap(now.model, now.index, *(settings.model for settings in earlier)))

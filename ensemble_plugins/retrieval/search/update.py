@@ -167,6 +167,7 @@ class Update:
         if loses_most or (self.prunes and self.dropped):
             added = [item.id for item in incoming if item.id not in had]
             self.store.keep(Step(self.before, outgoing, added))
+            self.store.forget_old_steps()
         return lost if loses_most else 0
 
     def commit(self, embed: Embed) -> dict[str, Any]:

@@ -91,3 +91,24 @@ def test_a_terminal_shows_one_bar_for_all_the_work(monkeypatch):
         (task,) = command.bar.tasks
         assert task.description.startswith("second 3/3")
         assert task.percentage < 50
+
+
+@pytest.mark.parametrize("again", [("train",), ("train", "--resume"), ("compare", "--seeds", 1)])
+def test_an_interrupted_runs_share_is_not_another_runs(cli, plain, a_minute_a_step, again):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    options = *plain, "--work-dir", "run", "--time", "31m", "--cfg-options"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ensemble_plugins.engine.stages.fit.build_trainer", interrupt)
+        assert "interrupted" in cli.error("train", *options, "train_cfg.max_epochs=200")
+    cli(*again, *options, "train_cfg.max_epochs=2", "baseline.model.label_smoothing=0.1")
+    assert epochs("run" if again[0] == "train" else "run/ensemble/seed0") == 2
+    assert json.loads(Path("run/budget.json").read_text())["share"] == 1
+
+
+def test_a_users_budget_file_is_kept(cli, plain, a_minute_a_step):
+    Path("budget.json").write_text('{"euros": 5}')
+    command = "train", *plain, "--work-dir", ".", "--time", "1h", "--overwrite"
+    assert "budget.json is not a run's" in cli.error(*command)
+    assert Path("budget.json").read_text() == '{"euros": 5}'

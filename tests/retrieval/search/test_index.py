@@ -1,6 +1,7 @@
 import json
 import shutil
 import sqlite3
+import uuid
 import warnings
 from contextlib import closing
 
@@ -327,3 +328,47 @@ def test_a_new_photo_under_an_old_name_never_takes_the_old_label(cli, model, pho
     assert "is in the gallery as 'tea'" in cli.error("index", model, photos, index)
     cli("index", model, photos, index, "--replace")
     assert gallery.labels[str(photos / "class0/0.png")] == "class0"
+
+
+def test_a_catalogue_of_folders_named_by_uuid_is_not_taken_for_a_gallery(cli, model, tmp_path):
+    photo = paint(tmp_path / "catalogue" / uuid.uuid4().hex, "red") / "red.png"
+    assert "holds other files" in cli.error("index", model, "catalogue", "catalogue")
+    assert [*tmp_path.glob("catalogue/*/*")] == [photo]
+
+
+def test_an_update_deletes_only_the_files_that_it_wrote(model, other_model, photos, index):
+    (own,) = index.glob("*/")
+    names = uuid.uuid4().hex, own.name, ".partial-upload", f".partial-{uuid.uuid4().hex}"
+    theirs = [paint(index / name, "red") / "red.png" for name in names]
+    theirs.append(shutil.copy(theirs[0], index / ".partial-gallery.sqlite.png"))
+    Gallery(index).add(theirs[0])
+    with pytest.raises(ValueError, match="IVF999"):
+        update_index(other_model, photos, index, "IVF999,Flat", "cpu")
+    update_index(other_model, photos, index, None, "cpu")
+    assert all(path.exists() for path in theirs)
+    assert [*own.iterdir()] == [own / "red.png"]
+
+
+def test_what_a_killed_update_left_is_deleted_by_the_next(model, photos, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("ensemble_plugins.retrieval.search.folder._sweep", lambda folder: None)
+        with pytest.raises(ValueError, match="IVF999"):
+            update_index(model, photos, tmp_path / "index", "IVF999,Flat", "cpu")
+    left = {path for path in (tmp_path / "index").iterdir() if path.name != ".lock"}
+    update_index(model, photos, tmp_path / "index", None, "cpu")
+    assert len(left) == 3  # the journal, the database and the model
+    assert not any(path.exists() for path in left)
+
+
+def test_the_history_of_a_gallery_is_bounded(model, photos, index, tmp_path, monkeypatch):
+    monkeypatch.setattr("ensemble_plugins.retrieval.search.store.MOST_STEPS", 2)
+    content = torch.load(model, weights_only=True)
+    for number in range(4):
+        content["state_dict"]["embedder.weights.0"] += 1
+        torch.save(content, tmp_path / "next.pth")
+        (photos / f"class0/{number}.png").unlink()
+        update_index(tmp_path / "next.pth", photos, index, None, "cpu", prune=True)
+    assert len([*index.glob("*/")]) == 3
+    with closing(sqlite3.connect(index / "gallery.sqlite")) as database:
+        assert database.execute("SELECT count(*) FROM kept").fetchone() == (22 + 21,)
+    assert [restore_index(index)["images"] for _ in range(2)] == [21, 22]
