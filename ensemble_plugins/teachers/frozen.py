@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ensemble_plugins.core.checks import MAX_MEMBERS, check_count
+from ensemble_plugins.core.sizes import Size, check_size
 from ensemble_plugins.teachers.loading import LARGEST_SIDE, Source, load_teacher
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -31,13 +32,13 @@ class Teachers(nn.Module):
         self,
         teachers: Source | Sequence[Source],
         normalisation: Mapping[str, Any] = IMAGENET,
-        size: int = LARGEST_SIDE,
+        size: Size = LARGEST_SIDE,
     ) -> None:
         super().__init__()
         one = isinstance(teachers, str | os.PathLike) or not isinstance(teachers, Sequence)
         sources: Any = [teachers] if one else teachers
         check_count("the number of teachers", len(sources), MAX_MEMBERS)
-        check_count("the teachers' size", size, 4096)
+        check_size("the teachers' size", size)
         self.teachers = [load_teacher(source, size) for source in sources]
         self.normalisation = normalisation
 

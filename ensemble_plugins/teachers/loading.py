@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ensemble_plugins.core.sizes import Size, as_size, height_and_width, mean_side, scaled_to
 from ensemble_plugins.io.progress import say
 from ensemble_plugins.teachers.teacher import Teacher
 
@@ -17,9 +18,9 @@ LARGEST_SIDE = 224
 """A pretrained network's default is capped here: DINOv2's own 518 costs seven times as much."""
 
 
-def module_teacher(network: Any, name: str = "", side: int | None = None) -> Teacher:
+def module_teacher(network: Any, name: str = "", side: Size | None = None) -> Teacher:
     """Freeze ``network`` itself. A timm model says how its images are normalised and sized."""
-    config, size = getattr(network, "pretrained_cfg", {}), (side, side) if side else None
+    config, size = getattr(network, "pretrained_cfg", {}), height_and_width(side) if side else None
     if size is None and config.get("fixed_input_size"):
         built_for = getattr(getattr(network, "patch_embed", None), "img_size", None)
         size = tuple(built_for or config["input_size"][1:])
@@ -27,7 +28,7 @@ def module_teacher(network: Any, name: str = "", side: int | None = None) -> Tea
     return Teacher(network, config, size, name, list(config.get("label_names") or ()))
 
 
-def _pretrained(name: str, most: int) -> Teacher:
+def _pretrained(name: str, most: Size) -> Teacher:
     import timm
 
     try:
@@ -39,13 +40,14 @@ def _pretrained(name: str, most: int) -> Teacher:
             f"the teacher {name!r} is not a file, an export or a pretrained timm model: "
             "check the path, or see timm.list_models(pretrained=True)"
         )
-    side, options = min(config.input_size[-1], most), {}
+    side, options = scaled_to(most, min(config.input_size[-1], mean_side(most))), {}
     if config.fixed_input_size:
         with torch.device("meta"):
             outline = timm.create_model(name)
         if hasattr(outline, "num_prefix_tokens") and hasattr(outline, "set_input_size"):
             step = outline.patch_embed.patch_size[0]  # a plain ViT takes any whole patches
-            options["img_size"] = side = step * -(-side // step)
+            side = as_size(*(step * -(-each // step) for each in height_and_width(side)))
+            options["img_size"] = side
         else:
             side = config.input_size[-1]
     origin, licence = config.hf_hub_id or config.url, config.license or "not stated"
@@ -61,12 +63,12 @@ def _pretrained(name: str, most: int) -> Teacher:
     return module_teacher(network, name, side)
 
 
-def load_teacher(source: Source, size: int = LARGEST_SIDE, model: str | None = None) -> Teacher:
+def load_teacher(source: Source, size: Size = LARGEST_SIDE, model: str | None = None) -> Teacher:
     """Return a frozen teacher. A module is copied, and the random streams are left as they were.
 
     Args:
         source: a timm name, a checkpoint, an export's folder or a module.
-        size: the largest side at which a timm name sees images. The others keep their own.
+        size: the largest size at which a timm name sees images. The others keep their own.
         model: the timm model that a bare state dict belongs to.
     """
     if isinstance(source, Teacher):

@@ -13,6 +13,7 @@ from ensemble_plugins.core.averaging import check_classes
 from ensemble_plugins.core.checks import check_weight
 from ensemble_plugins.core.diversity import at_least_float32
 from ensemble_plugins.core.objectives import distillation_loss
+from ensemble_plugins.core.sizes import Size
 from ensemble_plugins.teachers.frozen import Teachers
 from ensemble_plugins.teachers.loading import module_teacher
 
@@ -30,7 +31,7 @@ class LogitDistillation:
         teachers: Sequence[nn.Module],
         temperature: float = 4.0,
         label_weight: float = 0.0,
-        sizes: Sequence[int | None] | None = None,
+        sizes: Sequence[Size | None] | None = None,
     ) -> None:
         check_weight("temperature", temperature)
         check_weight("label_weight", label_weight)

@@ -11,6 +11,7 @@ from timm.data import resolve_data_config
 
 from ensemble_plugins.classification.ensemble.task import ensemble_weights
 from ensemble_plugins.classification.runner.model import TimmClassifier
+from ensemble_plugins.core.sizes import height_and_width
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.runner.networks import create_network, without_sources
 from ensemble_plugins.io.formats import weights_of
@@ -48,8 +49,8 @@ def load_model(checkpoint: Checkpoint) -> TimmClassifier:
 
 def _from_runner(checkpoint: Checkpoint) -> Trained:
     network, images = load_model(checkpoint).network, checkpoint.resizing
-    args = {"img_size": images["size"], "crop_pct": images["crop_share"]}
-    args |= {"crop_mode": images.get("crop_mode", "center")}
+    args: dict[str, Any] = {"input_size": (3, *height_and_width(images["size"]))}
+    args |= {"crop_pct": images["crop_share"], "crop_mode": images.get("crop_mode", "center")}
     args |= {"interpolation": images["interpolation"], **checkpoint.normalisation}
     return Trained(network, checkpoint.classes, resolve_data_config(args, model=network))
 

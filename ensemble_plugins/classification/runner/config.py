@@ -7,6 +7,7 @@ from mmengine.registry import DATASETS
 from ensemble_plugins.classification.host.registry import PREFIX
 from ensemble_plugins.classification.runner.checkpoints import load_trained
 from ensemble_plugins.classification.runner.model import follow_pretrained_config
+from ensemble_plugins.core.sizes import height_and_width
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.data.splits import ALL_BUT_VAL
 from ensemble_plugins.engine.runner.networks import classifier_names, fixed_size, without_sources
@@ -46,7 +47,7 @@ def _follow_network(config: Config) -> None:
         loader.dataset.get("size") for loader in (config.train_dataloader, config.test_dataloader)
     )
     if (default := fixed_size(name, kwargs)) and "img_size" not in kwargs:
-        if trains_at != tests_at:
+        if height_and_width(trains_at) != height_and_width(tests_at):
             raise ValueError(
                 f"{name} takes one size of image, but training images are {trains_at} pixels "
                 f"and test images {tests_at}: set both"
@@ -70,10 +71,11 @@ def _follow_checkpoint(config: Config, trained: Checkpoint) -> None:
     overlay.update(mean=stored["mean"], std=stored["std"])
     config.model = model
     if size := trained.config["model"].get("image_size"):
-        if config.test_dataloader.dataset.size != size:
+        sides = [size] if isinstance(size, int) else size
+        if height_and_width(config.test_dataloader.dataset.size) != height_and_width(size):
             raise ValueError(
                 f"{trained.path} takes images of {size} pixels: "
-                f"pass --cfg-options test_dataloader.dataset.size={size}"
+                f"pass --cfg-options test_dataloader.dataset.size={','.join(map(str, sides))}"
             )
         config.model.image_size = size
 

@@ -14,6 +14,7 @@ from ensemble_plugins.classification.host.registry import PREFIX
 from ensemble_plugins.classification.runner.checkpoints import load_trained
 from ensemble_plugins.classification.runner.model import follow_pretrained_config
 from ensemble_plugins.core.averaging import State
+from ensemble_plugins.core.sizes import as_size
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.checkpoints.own_model import OwnModel
 from ensemble_plugins.engine.config.editing import overridden
@@ -40,10 +41,11 @@ def _from_timm(checkpoint: Checkpoint, config: Config | None, classes: Sequence[
     if is_ensemble(network):
         network = extract_branch(network)
     channels, height, width = images["input_size"]
-    if height != width or (classes and channels != 3):
+    size = as_size(height, width)
+    if classes and channels != 3:
         raise ValueError(
             f"{checkpoint.path} takes images of {channels} x {height} x {width}, and `merge` reads "
-            "square colour images: use ensemble_plugins.average in Python"
+            "colour images: use ensemble_plugins.average in Python"
         )
     if config is None:
         config = load_config(_RECIPE)
@@ -54,9 +56,9 @@ def _from_timm(checkpoint: Checkpoint, config: Config | None, classes: Sequence[
     kwargs |= {"global_pool": args.get("gp"), "in_chans": channels}
     scaling = {key: list(images[key]) for key in ("mean", "std")}
     model = {"name": args.get("model", checkpoint.content["arch"]).removeprefix(PREFIX)}
-    model |= {"num_classes": network.num_classes, "image_size": height, "pretrained": False}
+    model |= {"num_classes": network.num_classes, "image_size": size, "pretrained": False}
     dataset = {
-        "size": height,
+        "size": size,
         "crop_share": images["crop_pct"],
         "interpolation": images["interpolation"],
     }

@@ -20,6 +20,7 @@ from ensemble_plugins.classification.ensemble.taps import classifier_layers
 from ensemble_plugins.classification.ensemble.task import ensemble_losses
 from ensemble_plugins.classification.host.registry import PREFIX
 from ensemble_plugins.core.checks import check_weight
+from ensemble_plugins.core.sizes import Size
 from ensemble_plugins.engine.data.images import Normalise
 from ensemble_plugins.engine.runner.networks import create_network
 from ensemble_plugins.teachers.lessons import Lessons
@@ -66,7 +67,7 @@ class TimmClassifier(BaseModel):
         model_kwargs: dict[str, Any] | None = None,
         ensemble: dict[str, Any] | None = None,
         label_smoothing: float = 0.0,
-        image_size: int | None = None,
+        image_size: Size | None = None,
         mixup: float = 0.0,
         cutmix: float = 0.0,
         mix_probability: float = 1.0,

@@ -92,6 +92,8 @@ class OwnModel:
         if stem and (first := own.get(f"{stem[0]}.weight")) is not None and first.ndim == 4:
             channels = first.shape[1] * 3 // network.get_parameter(f"{stem[0]}.weight").shape[1]
             given["in_chans"] = kwargs.setdefault("in_chans", channels)
+        if isinstance(size, list | tuple):  # timm's own img_size is one side
+            given.setdefault("input_size", (given.get("in_chans", 3), *size))
         data_config = resolve_data_config(given, model=network)
         if len(data_config["mean"]) != data_config["input_size"][0]:
             raise ValueError(

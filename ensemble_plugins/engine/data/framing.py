@@ -9,24 +9,25 @@ import numpy as np
 from mmengine import Config
 from mmengine.registry import DATASETS
 
+from ensemble_plugins.core.sizes import Size, height_and_width
 from ensemble_plugins.io.images import deep_values, image_size
 from ensemble_plugins.io.parallel import in_threads
 from ensemble_plugins.io.progress import say
 
 FRAMING = ("crop_mode", "levels")
 _SAMPLE = 1000
-_LONG = 5 / 3  # a centre crop loses over 40% of a longer picture
+_LONG = 5 / 3 + 1e-9  # a centre crop loses over 40% of a picture this much longer than the input
 _SHARE_OF_LONG = 0.1
 _STRAY_PIXELS, _STRAY_IMAGES = 0.001, 0.01
 
 
 @lru_cache(maxsize=4 * _SAMPLE)
 def _measure(path: Path, *_stamps: int) -> tuple[float, tuple[float, ...] | None]:
-    """Return an image's aspect ratio and, if it has more than 8 bits, the range of its values."""
-    size, values = image_size(path), deep_values(path)
+    """Return an image's width over its height, and the range of any values of more than 8 bits."""
+    (width, height), values = image_size(path), deep_values(path)
     if values is None:
-        return max(size) / min(size), None
-    return max(size) / min(size), tuple(np.quantile(values, [_STRAY_PIXELS, 1 - _STRAY_PIXELS]))
+        return width / height, None
+    return width / height, tuple(np.quantile(values, [_STRAY_PIXELS, 1 - _STRAY_PIXELS]))
 
 
 def _measure_file(path: Path) -> tuple[float, tuple[float, ...] | None]:
@@ -34,12 +35,14 @@ def _measure_file(path: Path) -> tuple[float, tuple[float, ...] | None]:
     return _measure(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def _suited_to(paths: Sequence[Path]) -> dict[str, Any]:
+def _suited_to(paths: Sequence[Path], size: Size) -> dict[str, Any]:
     """Return the settings that these images need, where the defaults would lose much of them."""
     sample = [path for path in paths[:: -(-len(paths) // _SAMPLE) or 1] if path.is_file()]
     measured = list(in_threads(_measure_file, sample))
     suited: dict[str, Any] = {}
-    if sum(aspect > _LONG for aspect, _ in measured) > _SHARE_OF_LONG * len(measured):
+    height, width = height_and_width(size)
+    stretches = [aspect * height / width for aspect, _ in measured]
+    if sum(not 1 / _LONG <= each <= _LONG for each in stretches) > _SHARE_OF_LONG * len(measured):
         suited["crop_mode"] = "squash"
     if ranges := [span for _, span in measured if span and np.isfinite(span).all()]:
         lows, highs = zip(*ranges, strict=True)
@@ -71,7 +74,8 @@ def frame(config: Config, stated: Config, earlier: Mapping[str, Any] | None = No
         with DATASETS.switch_scope_and_registry(config.get("default_scope")) as registry:
             kind = registry.get(str(datasets[0].get("type")))
             known = [key for key in FRAMING if hasattr(kind, key) and key not in settings]
-            suited = _suited_to(registry.build(datasets[0]).image_paths()) if known else {}
+            paths = registry.build(datasets[0]).image_paths() if known else []
+            suited = _suited_to(paths, datasets[0].get("size") or 1)
         suited = {key: suited[key] for key in known if key in suited}
         if "crop_mode" in suited:
             say("framing: many of the images are long, so all are squashed whole, not cropped")

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 from torchvision import transforms
 
+from ensemble_plugins.core.sizes import Size
 from ensemble_plugins.engine.data.transforms import Augment, image_steps
 from ensemble_plugins.io.images import Levels, check_levels, read_image
 from ensemble_plugins.io.labels.samples import Sample
@@ -27,13 +28,13 @@ _SHARED_AT_ONCE = 1024
 
 
 def image_transform(
-    size: int,
+    size: Size,
     crop_share: float = 1.0,
     augment: Augment = "none",
     interpolation: str = "bicubic",
     crop_mode: str = "center",
 ) -> Callable:
-    """Return timm's transform from a picture to a ``(3, size, size)`` tensor of bytes.
+    """Return timm's transform from a picture to a ``(3, height, width)`` tensor of bytes.
 
     ``augment`` is a name, or the keywords of timm's ``create_transform`` for training.
     """
@@ -54,7 +55,7 @@ class LabelledImages(Dataset):
         self,
         samples: Sequence[Sample],
         classes: Sequence[str],
-        size: int,
+        size: Size,
         crop_share: float = 1.0,
         augment: Augment = "none",
         cache: bool = False,

@@ -7,6 +7,7 @@ import timm
 from timm.models import get_deprecated_models
 from torch import Tensor
 
+from ensemble_plugins.core.sizes import Size, as_size, height_and_width
 from ensemble_plugins.engine.checkpoints import load_from
 from ensemble_plugins.engine.runner.memory_format import channels_last
 
@@ -81,7 +82,7 @@ def _started_from(source: str, name: str, kwargs: dict[str, Any]) -> Any:
 
 
 def create_network(
-    name: str, pretrained: bool, *, image_size: int | tuple[int, int] | None = None, **kwargs: Any
+    name: str, pretrained: bool, *, image_size: Size | None = None, **kwargs: Any
 ) -> Any:
     """Return ``timm.create_model(name)`` in channels-last, with errors that say what to do.
 
@@ -89,7 +90,7 @@ def create_network(
     The keyword ``start_from`` names a file whose weights take the place of the pretrained ones.
     """
     if fixed_size(name, kwargs) and image_size is not None:
-        kwargs.setdefault("img_size", image_size)
+        kwargs.setdefault("img_size", as_size(*height_and_width(image_size)))
     if (source := kwargs.pop(load_from.KEYWORD, None)) and pretrained:
         return channels_last(_started_from(source, name, kwargs))
     try:

@@ -12,6 +12,7 @@ from mmengine.registry import DATASETS
 from torch import Tensor
 
 from ensemble_plugins.core.checks import MAX_MEMBERS, check_count
+from ensemble_plugins.core.sizes import check_size, mean_side, scaled_to
 from ensemble_plugins.engine.config.editing import overridden, shortened
 from ensemble_plugins.engine.config.epochs import auto_epochs
 from ensemble_plugins.engine.config.errors import config_errors
@@ -34,8 +35,9 @@ _MOST_FITTED = 20_000
 
 def load_teachers(config: Config) -> list[Teacher]:
     check_count("the number of teachers", len(config.teachers), MAX_MEMBERS)
-    usual = min(max(config.test_dataloader.dataset.size, _LEAST_SIDE), LARGEST_SIDE)
-    check_count("teaching.size", size := teaching_settings(config)["size"] or usual, 4096)
+    tested = config.test_dataloader.dataset.size
+    usual = scaled_to(tested, min(max(mean_side(tested), _LEAST_SIDE), LARGEST_SIDE))
+    check_size("teaching.size", size := teaching_settings(config)["size"] or usual)
     return [load_teacher(source, size, config.model.name) for source in config.teachers]
 
 

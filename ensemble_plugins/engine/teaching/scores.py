@@ -8,6 +8,7 @@ from mmengine.registry import DATASETS
 from torch import Tensor
 
 from ensemble_plugins.core.measures import count_flops
+from ensemble_plugins.core.sizes import Size, height_and_width
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.data.trained_on import trained_on
 from ensemble_plugins.engine.pipeline import prepare
@@ -19,11 +20,11 @@ from ensemble_plugins.engine.timm_job import timm_job
 from ensemble_plugins.teachers.teacher import Teacher
 
 
-def _costs(teacher: Teacher, side: int) -> dict[str, int]:
+def _costs(teacher: Teacher, size: Size) -> dict[str, int]:
     network = teacher.network.cpu()
     return {
         "parameters": sum(parameter.numel() for parameter in network.parameters()),
-        "flops": count_flops(network, torch.zeros(1, 3, *(teacher.size or (side, side)))),
+        "flops": count_flops(network, torch.zeros(1, 3, *height_and_width(teacher.size or size))),
     }
 
 

@@ -11,6 +11,7 @@ import torch
 from mmengine.dist import all_gather_object, get_dist_info
 from torch import Tensor
 
+from ensemble_plugins.core.sizes import Size, as_size, height_and_width, scaled_to
 from ensemble_plugins.engine.data.images import LabelledImages, Normalise
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.runner.precision import training_precision
@@ -31,10 +32,12 @@ class Vectors(NamedTuple):
     """What they took to compute, whether now or in the run that cached them."""
 
 
-def _framing(run: Run, teacher: Teacher) -> tuple[int, dict[str, Any]]:
+def _framing(run: Run, teacher: Teacher) -> tuple[Size, dict[str, Any]]:
     tested = run.config.test_dataloader.dataset
     framing = {key: tested[key] for key in ("crop_mode", "levels") if key in tested}
-    return max(teacher.size or [tested.size]), framing
+    size = as_size(*height_and_width(teacher.size or tested.size))
+    # A square teacher is shown all that its student sees, squashed.
+    return scaled_to(tested.size, size) if isinstance(size, int) else size, framing
 
 
 def _cache(run: Run, teacher: Teacher, with_logits: bool) -> VectorCache:
@@ -60,8 +63,8 @@ def vectors_of(
     run: Run, teacher: Teacher, paths: Sequence[Path], *, with_logits: bool = False
 ) -> Vectors:
     """Return a teacher's vector of each whole image. The ranks share the work."""
-    side, framing = _framing(run, teacher)
-    images = LabelledImages([Sample(path, "") for path in paths], [""], side, **framing)
+    size, framing = _framing(run, teacher)
+    images = LabelledImages([Sample(path, "") for path in paths], [""], size, **framing)
     precision, cache = training_precision(run.config, run.device), _cache(run, teacher, with_logits)
     digests = [facts.digest for facts in inspect_images(paths)]
     rank, ranks = get_dist_info()

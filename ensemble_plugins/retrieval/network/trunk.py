@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ensemble_plugins.core.checks import MAX_MEMBERS, check_choice, check_count
 from ensemble_plugins.core.diversity import at_least_float32
 from ensemble_plugins.core.modes import evaluating
+from ensemble_plugins.core.sizes import Size, height_and_width
 from ensemble_plugins.retrieval.network.layouts import Layout, declared_layout, probed_layout
 
 _GEM_POWER = 3
@@ -37,7 +38,7 @@ def block_names(backbone: nn.Module) -> list[str]:
     return [name for name in numbered if not any(n.startswith(f"{name}.") for n in numbered)]
 
 
-def shorten(backbone: Any, blocks: int, image_size: int | None = None) -> None:
+def shorten(backbone: Any, blocks: int, image_size: Size | None = None) -> None:
     """Take the last ``blocks`` blocks out of a timm model, in place.
 
     They are the most particular to the classes of its pretraining, and often embed others worse.
@@ -60,9 +61,9 @@ def shorten(backbone: Any, blocks: int, image_size: int | None = None) -> None:
         ) from error
 
 
-def _noise_for(backbone: Any, image_size: int | None) -> Tensor:
+def _noise_for(backbone: Any, image_size: Size | None) -> Tensor:
     channels, *size = backbone.pretrained_cfg["input_size"]
-    shape = 1, channels, *([image_size] * 2 if image_size else size)
+    shape = 1, channels, *height_and_width(image_size or size)
     images = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     return images.to(next(backbone.parameters()))
 
@@ -79,7 +80,7 @@ class MultiDepthTrunk(nn.Module):
             its first block. Or a list of layer names, one for each part except the last.
         pooling: ``"auto"`` takes the generalised mean (GeM) of a map that ends in a ReLU, and is
             otherwise ``"stock"``: the class token if the model uses one, or else the average.
-        image_size: the side of the images, if the backbone cannot take its default.
+        image_size: a side, or a height and a width, if the backbone cannot take its default.
         probe_layouts: find each layer's channels and class token from a trial image. ``False``
             takes them to lie where they do in the backbone's output, as release 0.2 did.
     """
@@ -89,7 +90,7 @@ class MultiDepthTrunk(nn.Module):
         backbone: Any,
         depths: int | Sequence[str] = 3,
         pooling: str = "auto",
-        image_size: int | None = None,
+        image_size: Size | None = None,
         probe_layouts: bool = True,
     ) -> None:
         super().__init__()

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ensemble_plugins.core.checks import check_weight
+from ensemble_plugins.core.sizes import height_and_width
 from ensemble_plugins.retrieval.losses.distillation import SimilarityDistillationLoss
 from ensemble_plugins.teachers.frozen import Teachers
 from ensemble_plugins.teachers.teacher import Teacher
@@ -32,7 +33,9 @@ class Distillation:
         check_weight("weight", weight)
         check_weight("label_weight", label_weight)
         self.models = [model.eval() for model in models]
-        frozen = [Teacher(m.network(), m.preprocessing, (m.image_size,) * 2) for m in models]
+        frozen = [
+            Teacher(m.network(), m.preprocessing, height_and_width(m.image_size)) for m in models
+        ]
         self.teachers = Teachers(frozen, student.preprocessing)
         self.weight, self.label_weight = weight, label_weight
         self.criterion = SimilarityDistillationLoss(**settings)

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ensemble_plugins.core.sizes import Size, height_and_width
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.deploy.export import read_description
 from ensemble_plugins.engine.runner.networks import create_network, without_sources
@@ -34,7 +35,7 @@ class _Unit(nn.Module):
         return F.normalize(vectors)
 
 
-def build_trunk(structure: dict[str, Any], image_size: int) -> Any:
+def build_trunk(structure: dict[str, Any], image_size: Size) -> Any:
     """Return the timm network alone, or inside a ``MultiDepthTrunk`` if it has ``depths``."""
     kwargs = {"num_classes": 0, **without_sources(structure)["model_kwargs"]}
     backbone = create_network(structure["name"], False, image_size=image_size, **kwargs)
@@ -45,7 +46,7 @@ def build_trunk(structure: dict[str, Any], image_size: int) -> Any:
     return MultiDepthTrunk(backbone, image_size=image_size, **reading)
 
 
-def _network(structure: dict[str, Any], image_size: int) -> nn.Module:
+def _network(structure: dict[str, Any], image_size: Size) -> nn.Module:
     parts = OrderedDict(trunk=build_trunk(structure, image_size))
     if structure.get("bier"):
         parts["embedder"] = BIEREmbedder(**structure["bier"])
@@ -140,7 +141,7 @@ class Embedding:
     def timm_keywords(self) -> dict[str, Any]:
         """The preprocessing, as keywords of ``timm.data.create_transform``."""
         return {
-            "input_size": [3, self.resizing["size"], self.resizing["size"]],
+            "input_size": [3, *height_and_width(self.resizing["size"])],
             **{key: self.normalisation[key] for key in ("mean", "std")},
             "interpolation": self.resizing["interpolation"],
             "crop_pct": self.resizing["crop_share"],

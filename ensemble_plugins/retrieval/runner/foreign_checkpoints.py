@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from mmengine import Config
 
+from ensemble_plugins.core.sizes import as_size
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.checkpoints.own_model import OwnModel
 from ensemble_plugins.engine.config.editing import overridden
@@ -35,9 +36,10 @@ def _embedder(own: OwnModel) -> tuple[dict[str, Any], dict[str, torch.Tensor], t
 def from_own_model(own: OwnModel) -> Checkpoint:
     """Return a trunk, alone or with its embedder, as a checkpoint that ``Embedding`` opens."""
     images = own.data_config
-    channels, size, width = images["input_size"]
-    if (channels, size) != (3, width):
-        raise ValueError(f"an embedder must take square colour images, unlike {own.path}")
+    channels, *sides = images["input_size"]
+    size = as_size(*sides)
+    if channels != 3:
+        raise ValueError(f"an embedder must take colour images, unlike {own.path}")
     embedder, weights, widths = _embedder(own)
     structure = {"name": own.name, "model_kwargs": own.kwargs, "dropped_blocks": 0, **embedder}
     # A MultiDepthTrunk notes its settings in its state dict. Without them, the defaults apply.
@@ -46,7 +48,7 @@ def from_own_model(own: OwnModel) -> Checkpoint:
     probed = {f"trunk.{PROBED}": value for key, value in own.others.items() if key.endswith(PROBED)}
     structure["probe_layouts"] = bool(probed)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        features = build_trunk(structure, size).eval()(torch.zeros(1, 3, size, size))
+        features = build_trunk(structure, size).eval()(torch.zeros(1, 3, *sides))
     if widths and features.shape[1] != sum(widths):
         raise ValueError(
             f"the embedder in {own.path} takes {sum(widths):,} features, and {own.name} gives "

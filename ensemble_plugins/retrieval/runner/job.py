@@ -11,6 +11,7 @@ from mmengine import Config
 from torch import Tensor, nn
 
 from ensemble_plugins.core.similarity import join_embeddings
+from ensemble_plugins.core.sizes import height_and_width
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.config.editing import nested_dicts
 from ensemble_plugins.engine.data.images import write_digits
@@ -51,7 +52,7 @@ class RetrievalJob(TimmJob):
 
     def as_teacher(self, source: Checkpoint | Path) -> Teacher:
         model = Embedding.of(source)
-        return Teacher(model.network, model.normalisation, (model.resizing["size"],) * 2)
+        return Teacher(model.network, model.normalisation, height_and_width(model.resizing["size"]))
 
     def calibrate(self, checkpoint: Checkpoint, given: float | list[Any]) -> Checkpoint:
         """Store the score below which a query is probably not in the catalogue."""
@@ -82,7 +83,7 @@ class RetrievalJob(TimmJob):
             if config.get("all_data") and config.train_dataloader.dataset.split != ALL_BUT_VAL:
                 config.train_dataloader.dataset.split = "all"
             settings = {k: v for k, v in config.train_dataloader.dataset.items() if k != "type"}
-            if settings["size"] != size:
+            if height_and_width(settings["size"]) != height_and_width(size):
                 raise ValueError(
                     f"training images are {settings['size']} pixels and test images {size}: "
                     "set both"

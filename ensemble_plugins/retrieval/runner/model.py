@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ensemble_plugins.core.checks import MAX_MEMBERS, check_choice, check_count
 from ensemble_plugins.core.ranks import joined_batch
+from ensemble_plugins.core.sizes import Size, height_and_width
 from ensemble_plugins.engine.data.images import LabelledImages, Normalise
 from ensemble_plugins.engine.runner.networks import create_network
 from ensemble_plugins.io.progress import track
@@ -56,7 +57,7 @@ class TimmEmbedder(BaseModel):
         self,
         name: str,
         num_classes: int,
-        image_size: int,
+        image_size: Size,
         base_loss: dict[str, Any] | None = None,
         *,
         pretrained: bool = True,
@@ -175,7 +176,7 @@ class TimmEmbedder(BaseModel):
     def after_prefix(self, outputs: Tensor) -> Tensor:
         """Return the trunk's features, given what its frozen prefix made of the images."""
         assert self.prefix
-        blank = torch.zeros(1, 3, self.image_size, self.image_size)
+        blank = torch.zeros(1, 3, *height_and_width(self.image_size))
         with self.prefix.replaying(outputs):
             return self.trunk(blank.to(self.data_preprocessor.mean.device))
 
@@ -192,7 +193,7 @@ class TimmEmbedder(BaseModel):
         if self.lessons and self.lessons.live:
             return False
         generator = torch.Generator().manual_seed(0)
-        images = torch.randn(2, 3, self.image_size, self.image_size, generator=generator)
+        images = torch.randn(2, 3, *height_and_width(self.image_size), generator=generator)
         images, training = images.to(self.data_preprocessor.mean.device), self.training
         self.eval()
         try:

@@ -29,15 +29,15 @@ def with_views(samples: list[Sample], *, trains: bool) -> list[Sample]:
 
 
 def view_of(image: Tensor, seed: int) -> Tensor:
-    """Return a ``(3, size, size)`` image of bytes from another distance, angle and light.
+    """Return a ``(3, height, width)`` image of bytes from another distance, angle and light.
 
     Hue and handedness stay, since they may be all that tells two products apart.
     """
-    draw, size = random.Random(seed), image.shape[-1]
+    draw, size = random.Random(seed), min(image.shape[1:])
     image = F.affine(
         image,
         angle=draw.uniform(-20, 20),
-        translate=[size * draw.uniform(-0.12, 0.12) for _ in range(2)],
+        translate=[side * draw.uniform(-0.12, 0.12) for side in reversed(image.shape[1:])],
         scale=2 ** draw.uniform(-0.5, 0.7),
         shear=[draw.uniform(-10, 10) for _ in range(2)],
         interpolation=InterpolationMode.BILINEAR,
