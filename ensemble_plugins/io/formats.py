@@ -1,20 +1,35 @@
 """What the checkpoints of each trainer look like, so that one is known without its host."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from ensemble_plugins.io.averages import counterparts, with_averages
+from ensemble_plugins.io.weight_names import (
+    below,
+    has_word,
+    is_averaged,
+    is_gem_power,
+    only_trains,
+    splittings,
+)
 
 JOBS = ("classification", "retrieval", "detection")
 EMBEDDING = "embedding_description"
 """The entry that says how to rebuild an embedding network which has no config."""
 # Where trainers keep the weights, the preferred ones first.
 _WEIGHTS_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model")
-# Parts of a user's module that serve its training alone.
-_FOR_TRAINING = re.compile(r"(^|[._])(ensemble|criterion|loss|optim|teacher)")
+# What trainers save beside the weights, about the training itself.
+_RECORDS = (
+    "meta|message hub|task state|callbacks|loops|hyper ?parameters|hparams|args|cfg|config"
+    "|optim(i[sz]ers?)?|loss(es)?|history|metrics|acc(s|uracy|uracies)?|scores|confusion"
+    "|preds|predictions|targets|labels"
+)
 
 
 def is_bare_embedder(content: dict[str, Any]) -> bool:
@@ -34,31 +49,70 @@ def job_of(content: dict[str, Any], config: dict[str, Any]) -> str | None:
 
 
 def all_tensors(content: Mapping[Any, Any], prefix: str = "") -> dict[str, Tensor]:
-    """Return the tensors of nested dictionaries, without the prefixes of torch.compile and DDP."""
+    """Return all tensors and arrays, however nested, but for an optimiser's.
+
+    The prefixes of torch.compile and DDP are removed.
+    """
     tensors = {}
     for key, value in content.items():
-        if isinstance(key, str):
-            name = prefix + re.sub(r"^(module\.)+", "", key.replace("_orig_mod.", ""))
-            if isinstance(value, Tensor):
-                tensors[name] = value
-            elif isinstance(value, dict):
-                tensors |= all_tensors(value, f"{name}.")
+        name = prefix + re.sub(r"^(module\.)+", "", str(key).replace("_orig_mod.", ""))
+        if isinstance(value, Tensor):
+            tensors[name] = value
+        elif isinstance(value, np.ndarray):
+            kind = float if value.dtype.kind == "f" else int
+            tensors[name] = torch.from_numpy(np.array(value, kind))
+        elif isinstance(value, list | tuple):
+            tensors |= all_tensors(dict(enumerate(value)), f"{name}.")
+        elif isinstance(value, dict) and "param_groups" not in value:
+            tensors |= all_tensors(value, f"{name}.")
     return tensors
 
 
+def _is_record(key: str, entry: Mapping[str, Tensor]) -> bool:
+    """Whether an entry of a checkpoint only tells of the training: a score, a count or a seed."""
+    if any(is_averaged(name) and not only_trains(name) for name in entry):
+        return False
+    return has_word(key, _RECORDS) or not any(
+        is_gem_power(name)
+        or has_word(name, "temperature|weight|bias")
+        or (value.is_floating_point() and value.numel() > 1)
+        for name, value in entry.items()
+    )
+
+
+def _averaged_tensors(content: dict[str, Any]) -> dict[str, Tensor]:
+    tensors = all_tensors(content)
+    if "meta" in content and "ema_state_dict.steps" in tensors:
+        # mmengine swaps the two as it saves, so that entry holds the live weights.
+        return {k: v for k, v in tensors.items() if not k.startswith("ema_state_dict.")}
+    live = (f"{k}." for k in _WEIGHTS_KEYS if k in content and not is_averaged(k))
+    return with_averages(tensors, next(live, ""))
+
+
 def weights_of(content: dict[str, Any]) -> dict[str, Tensor]:
-    """Return the weights in any trainer's checkpoint, or the averaged ones where it has both."""
-    stored = (content[key] for key in _WEIGHTS_KEYS if isinstance(content.get(key), dict))
-    return all_tensors(next(stored, content))
+    """Return every tensor in any trainer's checkpoint that may bear on the model's output.
 
-
-def only_trains(name: str) -> bool:
-    """Whether a weight's name puts it in an ensemble's head, a loss, an optimiser or a teacher."""
-    return bool(_FOR_TRAINING.search(name))
-
-
-def below(weights: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    return {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
+    The model's weights have their own names, and their averaged values if the file has those.
+    What was saved beside them, such as a projection, is named after its entry.
+    """
+    tensors, entries = _averaged_tensors(content), defaultdict[str, dict[str, Tensor]](dict)
+    for name, value in tensors.items():
+        entries[name.partition(".")[0]][name] = value
+    nested = [key for key in entries if isinstance(content.get(key), dict)]
+    if (main := next((key for key in _WEIGHTS_KEYS if key in nested), None)) is None:
+        if not nested or any("." in key for key in content.keys() & tensors.keys()):
+            return tensors  # a bare state dict
+        largest = max(nested, key=lambda key: len(entries[key]))
+        kept = (e for key, e in entries.items() if key == largest or not _is_record(key, e))
+        return {name: value for entry in kept for name, value in entry.items()}
+    weights, beside = below(entries.pop(main), f"{main}."), {}
+    for key, entry in entries.items():
+        if only_trains(key) or _is_record(key, entry):
+            continue
+        copied = counterparts({k: v for k, v in entry.items() if not is_averaged(k)}, weights)
+        is_copy = 2 * len(copied) > max(len(weights), len(entry))  # such as the best epoch's
+        beside |= {k: v for k, v in entry.items() if not (is_copy and k in copied)}
+    return weights | {f"beside.{k}" if k in weights else k: v for k, v in beside.items()}
 
 
 def network_prefix(weights: Mapping[str, Tensor], names: Collection[str]) -> str:
@@ -69,14 +123,11 @@ def network_prefix(weights: Mapping[str, Tensor], names: Collection[str]) -> str
     """
     wanted = set(names)
     counts = Counter(
-        key[:start]
-        for key in weights
-        for start in (0, *(dot.end() for dot in re.finditer(r"\.", key)))
-        if key[start:] in wanted
+        prefix for key in weights for prefix, rest in splittings(key) if rest in wanted
     )
     counts = Counter({p: n for p, n in counts.items() if not only_trains(p)}) or counts
     best = [prefix for prefix, count in counts.items() if count == max(counts.values())] or [""]
-    first, *others = [prefix for prefix in best if "ema" in re.split(r"[._]", prefix)] or best
+    first, *others = [prefix for prefix in best if is_averaged(prefix)] or best
     ours = below(weights, first)
     for other in others:
         theirs = below(weights, other)

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from ensemble_plugins.io.formats import below, network_prefix, weights_of
+from ensemble_plugins.io.formats import network_prefix, weights_of
+from ensemble_plugins.io.weight_names import below
 from ensemble_plugins.io.weights import read_weights
 
 

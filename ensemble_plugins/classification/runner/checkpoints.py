@@ -7,8 +7,13 @@ from typing import Any
 
 import safetensors.torch
 import timm
+import torch
 from timm.data import resolve_data_config
+from torch import nn
 
+from ensemble_plugins.classification.ensemble.folding import fold
+from ensemble_plugins.classification.ensemble.head import is_ensemble
+from ensemble_plugins.classification.ensemble.taps import classifier_layers
 from ensemble_plugins.classification.ensemble.task import ensemble_weights
 from ensemble_plugins.classification.runner.model import TimmClassifier
 from ensemble_plugins.core.sizes import height_and_width
@@ -71,12 +76,28 @@ def _from_timm(checkpoint: Checkpoint) -> Trained:
     checkpoint.load_into(network, weights)
     # train.py stores no names, so they are numbers unless the user gave some.
     classes = checkpoint.classes or [str(number) for number in range(network.num_classes)]
-    if len(classes) != network.num_classes:
+    if len(classes) not in (network.num_classes, max(2, network.num_classes)):
         raise ValueError(
             f"{checkpoint.path} has {network.num_classes:,} classes, and --labels names "
             f"{len(classes):,}: list each class on a line of its own, in the order of training"
         )
     return Trained(network, classes, resolve_data_config(args, model=network))
+
+
+def _with_two_outputs(trained: Trained) -> Trained:
+    """Give a classifier of one logit a first logit of 0. Their softmax is that logit's sigmoid."""
+    if trained.network.num_classes != 1:
+        return trained
+    network: Any = fold(trained.network) if is_ensemble(trained.network) else trained.network
+    layer: Any
+    for layer in classifier_layers(network):
+        for name, value in list(layer.named_parameters()):
+            setattr(layer, name, nn.Parameter(torch.cat([torch.zeros_like(value), value])))
+        setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", 2)
+    network.num_classes, classes = 2, trained.classes
+    if len(classes) == 1:
+        classes = ["0", "1"] if classes == ["0"] else [f"not {classes[0]}", classes[0]]
+    return Trained(network, classes, trained.data_config)
 
 
 def load_exported(folder: Path) -> Trained:
@@ -87,10 +108,10 @@ def load_exported(folder: Path) -> Trained:
     except Exception as error:  # timm, json and safetensors each have their own
         raise ValueError(f"cannot open the export {folder} ({error}): export again") from error
     classes = network.pretrained_cfg["label_names"]
-    return Trained(network, classes, resolve_data_config(model=network))
+    return _with_two_outputs(Trained(network, classes, resolve_data_config(model=network)))
 
 
 def load_trained(checkpoint: Checkpoint) -> Trained:
     trained = _from_runner(checkpoint) if checkpoint.config else _from_timm(checkpoint)
     trained.network.eval()
-    return trained
+    return _with_two_outputs(trained)

@@ -20,8 +20,10 @@ from ensemble_plugins.engine.checkpoints.own_model import OwnModel
 from ensemble_plugins.engine.config.editing import overridden
 from ensemble_plugins.engine.config.loading import load_config
 from ensemble_plugins.engine.config.stored import described
-from ensemble_plugins.engine.runner.networks import create_network, without_sources
-from ensemble_plugins.io.formats import below, network_prefix, weights_of
+from ensemble_plugins.engine.runner.networks import without_sources
+from ensemble_plugins.io.formats import weights_of
+from ensemble_plugins.io.progress import say
+from ensemble_plugins.io.weight_names import below, is_gem_power
 
 _RECIPE = "classification/distilled_resnet18"
 
@@ -72,27 +74,28 @@ def _from_timm(checkpoint: Checkpoint, config: Config | None, classes: Sequence[
         )
     # timm orders the classes by the names of their innermost folders.
     names = sorted(classes, key=lambda name: natural_key(name.split("/")[-1]))
-    names = checkpoint.classes or names or trained.classes
+    names = trained.classes if checkpoint.classes or not names else names
     preprocessing = {**scaling, "crop_mode": images["crop_mode"]}
     return _ours(checkpoint, config, network.state_dict(), names, preprocessing=preprocessing)
 
 
 def _from_state_dict(checkpoint: Checkpoint, config: Config, classes: Sequence[str]) -> Checkpoint:
     size, model = config.test_dataloader.dataset.size, without_sources(config.model)
-    network = create_network(model["name"], False, image_size=size, **model["model_kwargs"])
-    weights = weights_of(checkpoint.content)
-    state = below(weights, network_prefix(weights, network.state_dict()))
-    layer = network.pretrained_cfg["classifier"]
-    weight = state.get(f"{layer if isinstance(layer, str) else layer[0]}.weight")
-    if weight is None:
+    own = OwnModel.read(checkpoint, model["name"], {**model["model_kwargs"], "img_size": size})
+    if after := own.after():
+        own.refuse(after, "a config describes the network alone, so pass --model in its place")
+    if (weight := own.weights.get(f"{own.classifier}.weight")) is None:
         raise ValueError(f"{checkpoint.path} is not a {model['name']}: set model.name")
+    wrapped = below(weights_of(checkpoint.content), f"{own.prefix}ensemble.")
+    state = own.weights | {f"ensemble.{key}": value for key, value in wrapped.items()}
     facts = {"num_classes": len(weight), "image_size": size, "pretrained": False}
+    scaling = {key: list(own.data_config[key]) for key in ("mean", "std")}
     config = overridden(config, {"model": facts})
-    if not any(key.startswith("ensemble.") for key in state):
+    if not wrapped:
         config.model.ensemble = None
     follow_pretrained_config(config)
     names = checkpoint.classes or classes or [*map(str, range(len(weight)))]
-    return _ours(checkpoint, config, state, names)
+    return _ours(checkpoint, config, state, names, preprocessing=scaling)
 
 
 def _ours(
@@ -113,9 +116,19 @@ def from_own_model(own: OwnModel) -> Checkpoint:
     if own.notes.get("why_not_foldable") or ("branches" in parts and "gate" not in parts):
         reason = own.notes.get("why_not_foldable") or "save one branch, from extract_branch"
         raise ValueError(f"{own.path} is no stock {own.name}: {reason}")
-    weights, layer = dict(own.weights), own.linear_after()
-    if bool(layer) == bool(own.kwargs["num_classes"]):
-        raise ValueError(f"{own.path} has {'two classifiers' if layer else 'no classifier'}")
+    after = own.after()
+    if powers := [key for key in after if is_gem_power(key)]:
+        own.refuse(
+            powers, "a stock classifier has no GeM pooling, though `embed` and `index` use it"
+        )
+    weights, layer = dict(own.weights), own.linear_in(after)
+    if layer and own.kwargs["num_classes"]:
+        own.refuse(after, f"it has two classifiers, since the network has its {own.classifier}")
+    if not layer and not own.kwargs["num_classes"]:
+        rest = f" ({min(own.others)} serves only its training)" if own.others else ""
+        raise ValueError(f"{own.path} has no classifier{rest}: without --labels it is an embedder")
+    if late := [key for key in after if own.follows_another(key)]:
+        say(f"{own.path}: whatever precedes {max(late)} is taken to be dropout or pooling")
     if layer:
         layer.setdefault("bias", layer["weight"].new_zeros(len(layer["weight"])))
         weights |= {f"{own.classifier}.{kind}": value for kind, value in layer.items()}

@@ -4,6 +4,7 @@ Weights of a timm network go in as timm loads pretrained ones, while the network
 others are matched by name to the whole model, or to its backbone.
 """
 
+import hashlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,9 @@ def start_file(source: str) -> Path:
 
 def _downloaded(address: str) -> Path:
     """Return the file in torch's cache. mmengine's own download would run code from it."""
-    path = Path(torch.hub.get_dir(), "checkpoints", Path(urlsplit(address).path).name)
+    folder = hashlib.sha256(address.encode()).hexdigest()[:16]  # many are called final.pth
+    name = Path(urlsplit(address).path).name or "weights"
+    path = Path(torch.hub.get_dir(), "checkpoints", folder, name)
     if not path.exists():
         say(f"load_from: downloading {address}")
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -85,9 +88,16 @@ def _counted(names: Collection[str]) -> set[str]:
 
 
 def report_loaded(
-    source: str, given: Collection[str], wanted: Collection[str], used: set[str]
+    source: str,
+    given: Collection[str],
+    wanted: Collection[str],
+    used: set[str],
+    outside: Collection[str] = (),
 ) -> None:
-    """Say what was loaded, or refuse a file of which most does not fit."""
+    """Say what was loaded, or refuse a file of which most does not fit.
+
+    ``outside`` names the file's tensors that are not in the network which was ``given``.
+    """
     given, wanted, used = _counted(given), _counted(wanted), _counted(used)
     if not used or 2 * len(used) < min(len(given), len(wanted)):
         raise ValueError(
@@ -97,7 +107,7 @@ def report_loaded(
     line = f"load_from {source}: {len(used)} of {len(wanted)} tensors"
     if new := wanted - used:
         line += f". New: {_some(new)}"
-    if unused := given - wanted:
+    if unused := (given - wanted) | _counted(outside):
         line += f". Unused: {_some(unused)}"
     say(line)
 

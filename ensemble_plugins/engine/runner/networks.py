@@ -10,6 +10,7 @@ from torch import Tensor
 from ensemble_plugins.core.sizes import Size, as_size, height_and_width
 from ensemble_plugins.engine.checkpoints import load_from
 from ensemble_plugins.engine.runner.memory_format import channels_last
+from ensemble_plugins.io.weight_names import below, only_trains
 
 # Keywords with which timm would read a file or a URL that a checkpoint names.
 _SOURCES = {
@@ -49,19 +50,20 @@ def _stock_config(name: str) -> Any:
         raise ValueError(f"unknown timm model {name!r}: try {known or 'no tag'}") from error
 
 
-def _inside(weights: dict[str, Tensor], name: str) -> dict[str, Tensor]:
-    """Return the network's own weights, where they were saved as part of a larger model."""
+def _prefix_of(weights: dict[str, Tensor], name: str) -> str:
+    """Return what precedes the network's own names, where it was saved in a larger model."""
     stems = [f".{stem}.weight" for stem in _names(getattr(_stock_config(name), "first_conv", None))]
     found = [
         f".{k}".removesuffix(stem) for k in weights for stem in stems if f".{k}".endswith(stem)
     ]
-    prefix = f"{min(found, key=len, default='')}."[1:]
-    return {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
+    nearest = min(found, key=lambda start: (only_trains(start), len(start)), default="")
+    return f"{nearest}."[1:]
 
 
 def _started_from(source: str, name: str, kwargs: dict[str, Any]) -> Any:
     """Load a user's weights as timm loads pretrained ones, fitted to the size and the channels."""
-    weights = _inside(load_from.read_start(source), name)
+    stored = load_from.read_start(source)
+    weights = below(stored, prefix := _prefix_of(stored, name))
     # With another number of classes timm leaves the classifier out, and tolerates what is missing.
     overlay = {"state_dict": dict(weights), "num_classes": -1, "custom_load": False}
     overlay = {**(kwargs.pop("pretrained_cfg_overlay", None) or {}), **overlay}
@@ -75,7 +77,9 @@ def _started_from(source: str, name: str, kwargs: dict[str, Any]) -> Any:
     wanted = network.state_dict()
     last = {key for key in wanted if key.rpartition(".")[0] in classifier_names(name)}
     kept = last & load_from.matching(weights, wanted)
-    load_from.report_loaded(source, weights, wanted, (wanted.keys() & weights.keys()) - last | kept)
+    used = (wanted.keys() & weights.keys()) - last | kept
+    outside = [key for key in stored if not key.startswith(prefix) and not only_trains(key)]
+    load_from.report_loaded(source, weights, wanted, used, outside)
     network.load_state_dict({key: weights[key] for key in kept}, strict=False)
     network.has_loaded_classifier = bool(kept)
     return network

@@ -24,8 +24,10 @@ from ensemble_plugins.io.weights import read_weights
 from ensemble_plugins.retrieval.network.embedder import BIEREmbedder
 from ensemble_plugins.retrieval.network.trunk import MultiDepthTrunk, shorten
 from ensemble_plugins.retrieval.runner.checkpoints import has_probed_layouts, load_model
+from ensemble_plugins.retrieval.runner.gem import GeM
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 adds ``gem`` to the structure. A network without it is written as version 1."""
 DESCRIPTION, WEIGHTS = "network.json", "model.safetensors"
 _PROGRAM, _TIMM_KEYWORDS = "model.pt2", "config.json"
 
@@ -40,6 +42,8 @@ def build_trunk(structure: dict[str, Any], image_size: Size) -> Any:
     kwargs = {"num_classes": 0, **without_sources(structure)["model_kwargs"]}
     backbone = create_network(structure["name"], False, image_size=image_size, **kwargs)
     shorten(backbone, structure["dropped_blocks"], image_size)
+    if gem := structure.get("gem"):
+        backbone.set_submodule(gem["layer"], GeM(gem["powers"]))
     if structure["depths"] is None:
         return backbone
     reading = {key: structure[key] for key in ("depths", "pooling", "probe_layouts")}
@@ -119,7 +123,7 @@ class Embedding:
             stored = json.loads(path.read_bytes())
             if path.name == _TIMM_KEYWORDS:
                 return cls._from_program(folder, stored)
-            if (version := stored.pop("format_version")) != FORMAT_VERSION:
+            if (version := stored.pop("format_version")) not in (1, FORMAT_VERSION):
                 raise ValueError(f"{path} has format version {version!r}: upgrade ensemble-plugins")
             return cls._rebuilt(Checkpoint(folder, read_weights(folder / WEIGHTS)), stored)
         except (AttributeError, json.JSONDecodeError, KeyError, TypeError) as error:
@@ -171,5 +175,6 @@ class Embedding:
         }
         # safetensors' own writer hides why a write failed.
         (folder / WEIGHTS).write_bytes(safetensors.torch.save(weights))
-        description = {"format_version": FORMAT_VERSION, **self._description()}
+        version = FORMAT_VERSION if "gem" in self.structure else 1
+        description = {"format_version": version, **self._description()}
         write_json(folder / DESCRIPTION, {**description, "threshold": self.threshold})

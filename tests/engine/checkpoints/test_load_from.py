@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.checkpoints.load_from import read_start
+from ensemble_plugins.engine.runner.networks import create_network
 
 STILL = {"optim_wrapper.optimizer.lr": 0.0}
 
@@ -30,7 +31,7 @@ def trained():
     return Checkpoint.read("run/final.pth").state_dict
 
 
-@pytest.mark.parametrize("form", ["bare", "timm", "ddp", "inside", "safetensors"])
+@pytest.mark.parametrize("form", ["bare", "timm", "ddp", "inside", "ema", "safetensors"])
 def test_own_weights_start_a_classifier(tiny, weights, capsys, form):
     zeros = {key: value * 0 for key, value in weights.items()}
     forms = {
@@ -41,6 +42,7 @@ def test_own_weights_start_a_classifier(tiny, weights, capsys, form):
             "state_dict": zeros,
             "state_dict_ema": weights,
         },
+        "ema": {"teacher": zeros, "student": zeros, "ema_student": weights},
         "ddp": {"model": {f"module.{key}": value for key, value in weights.items()}},
         "inside": {"state_dict": {f"net.body.{key}": value for key, value in weights.items()}},
     }
@@ -50,6 +52,26 @@ def test_own_weights_start_a_classifier(tiny, weights, capsys, form):
     for key in ("conv1.0.weight", "layer4.0.conv2.weight"):
         assert torch.equal(trained()[f"network.{key}"], weights[key])
     assert "New: fc.bias, fc.weight" in capsys.readouterr().err
+
+
+def test_a_start_names_what_it_does_not_use(weights, tmp_path, capsys):
+    inside = {f"body.{key}": value for key, value in weights.items()} | {"pool.p": torch.ones(1)}
+    torch.save({"model": inside, "projection": {"weight": torch.ones(2, 96)}}, tmp_path / "a.pth")
+    create_network("test_resnet", True, start_from=str(tmp_path / "a.pth"))
+    assert "Unused: pool.p, projection.weight" in capsys.readouterr().err
+
+
+def test_each_address_has_its_own_download(tmp_path, monkeypatch):
+    names = "v1/final.pth", "v2/final.pth", "v2/final.pth?revision=3"
+    waiting = {f"https://example.invalid/{name}": torch.rand(2) for name in names}
+    served = dict(waiting)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    monkeypatch.setattr(
+        "torch.hub.download_url_to_file",
+        lambda address, path, progress: torch.save({"weight": waiting.pop(address)}, path),
+    )
+    for address, weight in 2 * list(served.items()):
+        assert read_start(address)["weight"].equal(weight)
 
 
 def test_a_vit_takes_own_weights_from_another_size(tiny):
