@@ -60,7 +60,7 @@ def merge(
         with_student_options,
     )
     from ensemble_plugins.engine.run import Run
-    from ensemble_plugins.engine.runner.devices import choose_device, join_ranks
+    from ensemble_plugins.engine.runner.devices import announce_device, choose_device, join_ranks
     from ensemble_plugins.engine.runner.process import left_as_it_was
     from ensemble_plugins.io.atomic import naming_full_disk
     from ensemble_plugins.io.formats import job_of
@@ -108,5 +108,6 @@ def merge(
             attach(recipe)
         elif len(cfg_options) > len(machine) and recipe is None:
             raise ValueError("--cfg-options has nothing to change without --data or --config")
+        announce_device(device)
         run = Run(job, recipe or Config(), folder, device, overwrite=overwrite)
         return Results(merge(run, members, method, has_data=data is not None), folder)

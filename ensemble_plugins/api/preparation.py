@@ -17,7 +17,7 @@ from ensemble_plugins.engine.data.selection import set_default, set_reading
 from ensemble_plugins.engine.data.trained_on import read_as_trained
 from ensemble_plugins.engine.job import Job
 from ensemble_plugins.engine.run import Run
-from ensemble_plugins.engine.runner.devices import choose_device, join_ranks
+from ensemble_plugins.engine.runner.devices import announce_device, choose_device, join_ranks
 from ensemble_plugins.engine.runner.process import left_as_it_was
 from ensemble_plugins.engine.stages.choose import settled
 from ensemble_plugins.engine.workdir.earlier_runs import follow_earlier_runs
@@ -75,6 +75,7 @@ def new_run(
             follow_earlier_runs(config, folder)
         with naming_full_disk(folder), keeping_copies(folder):
             attach_data(job, config, root, folder)
+            announce_device(device)
             yield Run(job, config, folder, device, folder.name, overwrite=overwrite)
 
 

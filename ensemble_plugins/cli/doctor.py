@@ -91,4 +91,7 @@ def print_diagnosis() -> int:
         print(f"{'':8}{'mmcv ops':25}{kind}")
     if states["torch"] == "ok":
         print(f"{'':8}{'GPUs':25}{import_module('torch').cuda.device_count()}")
+    if states["torch"] == states["mmengine"] == "ok":
+        device = import_module("ensemble_plugins.engine.runner.devices").default_device()
+        print(f"{'':8}{'default device':25}{device}")
     return int("BROKEN" in states.values())

@@ -11,6 +11,10 @@ from typing import Any
 from ensemble_plugins.cli import commands
 from ensemble_plugins.cli.doctor import import_advice
 from ensemble_plugins.cli.parser import build_parser
+from ensemble_plugins.io.shortage import is_out_of_memory
+
+_EXPLAINED = ImportError, NotImplementedError, OSError, ValueError
+_NO_MEMORY = "the device is out of memory: use smaller images, a smaller batch or a smaller model"
 
 
 @contextmanager
@@ -43,11 +47,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("\nensemble-plugins: interrupted", file=sys.stderr)
         return 130
-    except (ImportError, NotImplementedError, OSError, ValueError) as error:
-        if debug:
+    except Exception as error:
+        if debug or not (isinstance(error, _EXPLAINED) or is_out_of_memory(error)):
             raise
         cause: BaseException | None = error
-        message = None
+        message = None if isinstance(error, _EXPLAINED) else _NO_MEMORY
         while cause and not message:  # mmengine wraps a failed import twice
             message = import_advice(cause) if isinstance(cause, ImportError) else None
             cause = cause.__cause__ or cause.__context__

@@ -15,6 +15,12 @@ def check_size(name: str, size: Size) -> None:
         check_count(f"{name}, one side or a height and a width,", side, LARGEST)
 
 
+def check_crop_share(name: str, share: object) -> None:
+    """Refuse an absurd centre crop: an image is first resized to its size over ``share``."""
+    if not isinstance(share, int | float) or not 0.1 <= share <= 4:
+        raise ValueError(f"{name} must be a number from 0.1 to 4, got {share!r}")
+
+
 def height_and_width(size: Size) -> tuple[int, int]:
     """Return both sides.
 

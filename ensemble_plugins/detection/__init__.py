@@ -2,7 +2,9 @@
 
 # ruff: noqa: E402
 from ensemble_plugins.detection.host import mmcv_ops
+from ensemble_plugins.engine.runner import find_loader
 
+find_loader.provide()
 mmcv_ops.provide()  # before anything imports mmcv.ops
 
 from ensemble_plugins.detection.acf import ACFDetector

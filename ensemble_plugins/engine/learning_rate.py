@@ -72,6 +72,8 @@ def find_learning_rate(run: Run, start: Checkpoint | None = None) -> Run:
     settings, started = section(run.config, "auto_lr", _DEFAULTS) or _DEFAULTS, time.monotonic()
     for key, value in settings.items():
         check_weight(f"auto_lr.{key}", value)
+    if not settings["most"]:
+        raise ValueError("auto_lr.most is the highest learning rate, and must be above 0")
     with config_errors(), torch.random.fork_rng([]):
         rates = [min(max(settings["factor"] * _range_test(run, start), _LEAST), settings["most"])]
     broadcast_object_list(rates)

@@ -3,12 +3,13 @@
 import hashlib
 import sqlite3
 from collections.abc import Iterable, Sequence
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, suppress
 
 import numpy as np
 import platformdirs
 import torch
 
+from ensemble_plugins.io.databases import cache_table
 from ensemble_plugins.teachers.teacher import Teacher
 
 Entry = tuple[np.ndarray, float]
@@ -35,28 +36,21 @@ class VectorCache:
         self.key = hashlib.sha256(_weights_digest(teacher) + described).digest()
         self.path = platformdirs.user_cache_path("ensemble-plugins") / _FILE
 
-    def _connect(self) -> sqlite3.Connection:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        database = sqlite3.connect(self.path, timeout=60)
-        database.execute(
-            "CREATE TABLE IF NOT EXISTS vectors "
-            "(teacher, image, vector, seconds, PRIMARY KEY (teacher, image))"
-        )
-        return database
+    def _database(self) -> AbstractContextManager[sqlite3.Connection]:
+        columns = "teacher, image, vector, seconds, PRIMARY KEY (teacher, image)"
+        return cache_table(self.path, "vectors", columns)
 
     def read(self, images: Sequence[bytes]) -> dict[bytes, Entry]:
         """Return the entries that exist, by the images' digests."""
         query = "SELECT image, vector, seconds FROM vectors WHERE teacher = ? AND image = ?"
-        try:
-            with closing(self._connect()) as database:
-                rows = [database.execute(query, (self.key, image)).fetchone() for image in images]
-        except (OSError, sqlite3.Error):
-            return {}
+        rows = []
+        with suppress(OSError, sqlite3.Error), self._database() as database:
+            rows = [database.execute(query, (self.key, image)).fetchone() for image in images]
         return {row[0]: (np.frombuffer(row[1], np.float16), row[2]) for row in rows if row}
 
     def write(self, entries: Iterable[tuple[bytes, Entry]]) -> None:
         rows = [
             (self.key, image, vector.tobytes(), seconds) for image, (vector, seconds) in entries
         ]
-        with suppress(OSError, sqlite3.Error), closing(self._connect()) as database, database:
+        with suppress(OSError, sqlite3.Error), self._database() as database:
             database.executemany("INSERT OR REPLACE INTO vectors VALUES (?, ?, ?, ?)", rows)

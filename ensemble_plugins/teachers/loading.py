@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ensemble_plugins.core.sizes import Size, as_size, height_and_width, mean_side, scaled_to
+from ensemble_plugins.io.downloads import explaining_download
 from ensemble_plugins.io.progress import say
 from ensemble_plugins.teachers.teacher import Teacher
 
@@ -52,14 +53,8 @@ def _pretrained(name: str, most: Size) -> Teacher:
             side = config.input_size[-1]
     origin, licence = config.hf_hub_id or config.url, config.license or "not stated"
     say(f"teacher {name}: downloaded once from {origin}, licence {licence}", once=True)
-    try:
+    with explaining_download(f"download the teacher {name}", "set teachers=None"):
         network = timm.create_model(name, pretrained=True, num_classes=0, **options)
-    except (OSError, RuntimeError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise ValueError(
-            f"cannot download the teacher {name} ({reason}): "
-            "check the network, or set teachers=None"
-        ) from error
     return module_teacher(network, name, side)
 
 

@@ -10,6 +10,7 @@ import torch
 from timm.data import resolve_data_config
 from torch import Tensor
 
+from ensemble_plugins.core.sizes import check_crop_share
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.runner.networks import create_network, without_sources
 from ensemble_plugins.io.formats import all_tensors, network_prefix, weights_of
@@ -157,6 +158,7 @@ class OwnModel:
             given.setdefault("input_size", (given.get("in_chans", 3), *size))
         _take_normalisation(others, given, given.get("in_chans", 3))
         data_config = resolve_data_config(given, model=network)
+        check_crop_share("crop_pct", data_config["crop_pct"])
         if len(data_config["mean"]) != data_config["input_size"][0]:
             raise ValueError(
                 f"{checkpoint.path} takes {data_config['input_size'][0]} channels: "

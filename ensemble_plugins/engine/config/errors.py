@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ensemble_plugins.io.shortage import is_out_of_memory
+
 
 def refuse_if_out_of_memory(error: Exception) -> None:
     """Raise an OSError, which no search passes over: the other ranks may have had enough."""
-    if "out of memory" in str(error) or "can't allocate memory" in str(error):
+    if is_out_of_memory(error):
         raise OSError(
             "the device is out of memory: lower train_dataloader.batch_size, "
             "test_dataloader.batch_size or the size of the images"

@@ -11,7 +11,13 @@ from torchvision import transforms
 from torchvision.transforms.v2 import functional
 
 from ensemble_plugins.core.checks import check_choice
-from ensemble_plugins.core.sizes import Size, as_size, check_size, height_and_width
+from ensemble_plugins.core.sizes import (
+    Size,
+    as_size,
+    check_crop_share,
+    check_size,
+    height_and_width,
+)
 
 Augment = str | Mapping[str, Any]
 CROP_MODES = ("center", "squash")
@@ -76,6 +82,7 @@ def image_steps(
     from timm.data import create_transform, str_to_interp_mode  # which detection does without
 
     check_size("the image size", size)
+    check_crop_share("crop_share", crop_share)
     sides = height, width = height_and_width(size)
     size, ratio = as_size(*sides), tuple(each * width / height for each in _CROP_RATIO)
     check_choice("crop_mode", crop_mode, CROP_MODES)

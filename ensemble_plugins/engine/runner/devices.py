@@ -1,6 +1,8 @@
 """Choosing the device and the precision, and joining the other processes under ``torchrun``."""
 
 import os
+import shutil
+import warnings
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
@@ -10,6 +12,7 @@ import torch
 from mmengine import Config
 
 from ensemble_plugins.core.checks import check_count
+from ensemble_plugins.io.progress import say
 
 
 def _own(device: str) -> torch.device:
@@ -21,14 +24,56 @@ def _own(device: str) -> torch.device:
     return target
 
 
+def _first_line(error: object) -> str:
+    return str(error).strip().partition("\n")[0].partition(" (Triggered internally")[0]
+
+
+def _why_no_cuda() -> str:
+    """torch warns of this only once, perhaps as a host was imported, so it is asked again."""
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return _first_line(error) + f" (CUDA_VISIBLE_DEVICES is {hidden!r})" * (hidden is not None)
+    return "torch finds no CUDA device"
+
+
+def default_device() -> str:
+    """Return a GPU if torch can use one, and warn of one that it cannot use."""
+    with warnings.catch_warnings(record=True, action="always") as complaints:
+        if torch.cuda.is_available():
+            return "cuda"
+    reason = None
+    if complaints:
+        reason = _first_line(complaints[0].message)
+    elif shutil.which("nvidia-smi") or os.path.exists("/dev/nvidiactl"):
+        reason = _why_no_cuda()
+    elif torch.backends.mps.is_available():
+        reason = "Apple's is taken only with --device mps"
+    if reason:
+        warnings.warn(f"The GPU is not used, so this runs on the CPU: {reason}", stacklevel=1)
+    return "cpu"
+
+
 def choose_device(name: str | None) -> str:
     """Return the device to compute on: ``name``, or else a GPU when there is one."""
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    name = name or default_device()
     try:
         torch.zeros(1, device=_own(name)).item()
     except (AssertionError, ImportError, RuntimeError) as error:
-        raise ValueError(f"cannot compute on the device {name!r}: try --device cpu") from error
+        raise ValueError(
+            f"cannot compute on the device {name!r} ({_first_line(error)}): try --device cpu"
+        ) from error
     return name
+
+
+def announce_device(device: str) -> None:
+    is_gpu = torch.device(device).type == "cuda"
+    say(
+        f"device: {device} ({torch.cuda.get_device_name(device)})"
+        if is_gpu
+        else f"device: {device}"
+    )
 
 
 def _group_options(target: torch.device, dist_cfg: Mapping[str, Any]) -> dict[str, Any]:

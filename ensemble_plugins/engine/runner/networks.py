@@ -1,15 +1,17 @@
 """Creating a timm network from a config."""
 
 import difflib
+from contextlib import nullcontext
 from typing import Any
 
 import timm
 from timm.models import get_deprecated_models
 from torch import Tensor
 
-from ensemble_plugins.core.sizes import Size, as_size, height_and_width
+from ensemble_plugins.core.sizes import Size, as_size, check_size, height_and_width
 from ensemble_plugins.engine.checkpoints import load_from
 from ensemble_plugins.engine.runner.memory_format import channels_last
+from ensemble_plugins.io.downloads import explaining_download
 from ensemble_plugins.io.weight_names import below, only_trains
 
 # Keywords with which timm would read a file or a URL that a checkpoint names.
@@ -93,21 +95,18 @@ def create_network(
     A network that is built for one size of image, such as a ViT, is built for ``image_size``.
     The keyword ``start_from`` names a file whose weights take the place of the pretrained ones.
     """
+    for size in image_size, kwargs.get("img_size"):
+        if size is not None:
+            check_size("the image size (img_size)", size)
     if fixed_size(name, kwargs) and image_size is not None:
         kwargs.setdefault("img_size", as_size(*height_and_width(image_size)))
     if (source := kwargs.pop(load_from.KEYWORD, None)) and pretrained:
         return channels_last(_started_from(source, name, kwargs))
-    try:
-        network = timm.create_model(name, pretrained=pretrained, **kwargs)
-    except (OSError, RuntimeError) as error:
-        if not pretrained:
-            raise
-        reason = str(error).strip().splitlines()[0]
-        raise ValueError(
-            f"cannot get pretrained weights for {name} ({reason}): "
-            "check the name and the network, or set model.pretrained=False"
-        ) from error
-    return channels_last(network)
+    fetching = explaining_download(
+        f"get pretrained weights for {name}", "set model.pretrained=False"
+    )
+    with fetching if pretrained else nullcontext():
+        return channels_last(timm.create_model(name, pretrained=pretrained, **kwargs))
 
 
 def without_sources(model: dict[str, Any]) -> dict[str, Any]:

@@ -20,11 +20,15 @@ from torch.utils.data import DataLoader
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.checkpoints.load_from import is_built_in, place_start
 from ensemble_plugins.engine.config.errors import refuse_if_out_of_memory
+from ensemble_plugins.engine.runner import find_loader
 from ensemble_plugins.engine.runner.loaders import build_loader
 from ensemble_plugins.engine.runner.logs import PatientHub, log_norm_patiently
 from ensemble_plugins.engine.runner.precision import fast_kernels
+from ensemble_plugins.io.downloads import explaining_download
 from ensemble_plugins.io.weights import loading_no_code
 from ensemble_plugins.teachers.lessons import Lessons
+
+find_loader.provide()
 
 
 def _join_groups(optimizer: torch.optim.Optimizer) -> None:
@@ -130,7 +134,8 @@ class QuietRunner(Runner):
         return super().build_train_loop(loop)
 
     def _init_model_weights(self) -> None:
-        with loading_no_code():  # an `init_cfg` may name a checkpoint
+        fetching = explaining_download("get the starting weights", "start from a local file")
+        with fetching, loading_no_code():  # an `init_cfg` may name a checkpoint
             super()._init_model_weights()
 
     def train(self) -> nn.Module:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ensemble_plugins.io.databases import address
 from ensemble_plugins.io.images import require_folder, require_images
 
 _FACES = """
@@ -42,7 +43,7 @@ def read_aflw(root: Path) -> list[AFLWImage]:
     if not file.is_file():
         raise FileNotFoundError(f"no file at {file}: give the folder that holds it and flickr/")
     try:
-        with closing(sqlite3.connect(f"{file.resolve().as_uri()}?mode=ro", uri=True)) as database:
+        with closing(sqlite3.connect(address(file.resolve(), "ro"), uri=True)) as database:
             rows = database.execute(_FACES).fetchall()
     except sqlite3.Error as error:
         raise ValueError(f"{file} is not AFLW's database ({error}): download it again") from None

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ensemble_plugins.io.databases import address, is_damage
 from ensemble_plugins.io.digests import file_digest
 
 Files = dict[str, str]
@@ -135,10 +136,10 @@ class Store:
     def __init__(self, folder: Path, database: Path | None, *, new: bool = False) -> None:
         """Without a ``database``, SQLite makes a temporary one."""
         self.folder = folder
-        address = f"{database.absolute().as_uri()}?mode=rw" if database else ""
+        uri = address(database.absolute(), "rw") if database else ""
         with self._explained():
             self._db = sqlite3.connect(
-                address, _PATIENCE_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+                uri, _PATIENCE_SECONDS, isolation_level=None, check_same_thread=False, uri=True
             )
             self.close = weakref.finalize(self, self._db.close)
             self._db.text_factory = lambda data: data.decode("utf-8", "surrogateescape")
@@ -153,8 +154,7 @@ class Store:
         try:
             yield
         except sqlite3.DatabaseError as error:
-            name = getattr(error, "sqlite_errorname", "")
-            if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")):
+            if is_damage(error):
                 raise self._damaged(error) from None
             raise OSError(
                 f"cannot write {self.folder}, or read it ({error}): "
