@@ -13,7 +13,7 @@ from mmengine.registry import DATASETS
 
 from ensemble_plugins.engine.config.editing import overridden
 from ensemble_plugins.engine.config.errors import config_errors
-from ensemble_plugins.engine.data.selection import in_scope
+from ensemble_plugins.engine.data.selection import in_scope, read_alike
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.runner.hooks.teaching import teaching_settings
 
@@ -29,7 +29,7 @@ def with_models(
     teachers: Sequence[str | Path] | None,
     unlabelled: str | Path | None,
 ) -> Run:
-    """Apply ``--model``, ``--teacher`` and ``--unlabelled``."""
+    """Apply ``--model``, ``--teacher`` and ``--unlabelled``, and see what the labels decide."""
     config = overridden(run.config, {})
     if model is not None:
         run.job.set_model(config, model)
@@ -40,6 +40,9 @@ def with_models(
         if not Path(unlabelled).exists():
             raise FileNotFoundError(f"no images at {unlabelled}: check --unlabelled")
         config.unlabelled = str(Path(unlabelled).resolve())
+    with config_errors():
+        read_alike(config)
+        run.job.follow_labels(config)
     spare = teaching_settings(config)["for_unlabelled"]
     if spare and "teachers" not in config and (unlabelled or _has_unlabelled_rows(config)):
         config.teachers = list(spare)

@@ -33,6 +33,7 @@ def merge(
     classes: str | None = None,
     columns: str | Mapping[str, str] | None = None,
     images: str | Path | None = None,
+    multi_label: bool | None = None,
     overwrite: bool = False,
     device: str | None = None,
 ) -> Results:
@@ -70,7 +71,10 @@ def merge(
     folder, device, data = Path(work_dir), choose_device(device), Path(data) if data else None
     check_member_count(len(checkpoints), least=1)
     with left_as_it_was(), naming_full_disk(folder):
-        read = [open_checkpoint(Path(path), model, labels, model_kwargs) for path in checkpoints]
+        read = [
+            open_checkpoint(Path(path), model, labels, model_kwargs, multi_label=multi_label)
+            for path in checkpoints
+        ]
         recipe = load_config(str(config), cfg_options) if config else None
         jobs = [job_of(item.content, item.config) or (recipe and recipe.job) for item in read]
         wanted = str(recipe.job if recipe else jobs[0])
@@ -88,7 +92,7 @@ def merge(
         device = join_ranks(device, (environment.get("env_cfg") or {}).get("dist_cfg"))
 
         def attach(settings: Config) -> Config:
-            set_reading(settings, classes, columns, images)
+            set_reading(settings, classes, columns, images, multi_label)
             if data is not None:
                 set_data_root(settings, data)
             read_alike(settings)
@@ -96,7 +100,12 @@ def merge(
 
         recipe = recipe and attach(recipe)
         with config_errors():
-            flags = {"class_folders": classes, "columns": columns, "images": images}
+            flags = {
+                "class_folders": classes,
+                "columns": columns,
+                "images": images,
+                "multi_label": multi_label,
+            }
             source = recipe.train_dataloader.dataset if recipe else {"data_root": data, **flags}
             given = recipe, source if data else None
             read = [c if c.config else imported(job.import_checkpoint(c, *given)) for c in read]

@@ -55,6 +55,7 @@ class Model:
         *,
         top_k: int | None = None,
         threshold: float | None = None,
+        keep_going: bool = False,
     ) -> list[dict[str, Any]]:
         """Return the record that the ``predict`` command prints for each image.
 
@@ -63,8 +64,11 @@ class Model:
                 of a batch. The record of anything but a file has None as its ``path``.
             top_k: how many of the best classes to list under ``top``, or of the boxes to keep.
             threshold: the lowest score to report. A ``label`` that scores less becomes None.
+                It takes the place of a multi-label classifier's own thresholds.
+            keep_going: give an image that cannot be read a record with its ``error``, as the
+                command does, in place of raising.
         """
-        return list(self.stream(images, top_k=top_k, threshold=threshold))
+        return list(self.stream(images, top_k=top_k, threshold=threshold, keep_going=keep_going))
 
     def stream(
         self,
@@ -72,6 +76,7 @@ class Model:
         *,
         top_k: int | None = None,
         threshold: float | None = None,
+        keep_going: bool = False,
         progress: bool = False,
     ) -> Iterator[dict[str, Any]]:
         """Yield the records of ``predict`` one at a time."""
@@ -84,22 +89,28 @@ class Model:
         items = _expanded(images)
         for item in track(items, "predict", len(items)) if progress else items:
             path = str(item) if isinstance(item, Path) else None
-            yield {"path": path, **shortlisted(self._answer(item), top_k, threshold)}
+            try:
+                record = self._answer(item)
+            except (OSError, ValueError) as error:
+                if not keep_going:
+                    raise
+                record = {"error": str(error)}
+            if not is_finite(record):
+                raise ValueError(
+                    f"{self.source} gives numbers that are not finite on {item}: its training "
+                    "diverged"
+                )
+            yield {"path": path, **shortlisted(record, top_k, threshold)}
 
     def _answer(self, item: Path | Image.Image) -> dict[str, Any]:
         levels = self._levels
         image = read_image(item, levels) if isinstance(item, Path) else upright_rgb(item, levels)
         try:
-            record = self._predictor(image)
+            return self._predictor(image)
         except Exception as error:  # the hosts' resizing steps raise anything on an odd shape
             reason = str(error).strip().partition("\n")[0]
             size = f"{image.width} x {image.height} pixels"
             raise ValueError(f"cannot predict on {item}, of {size}: {reason}") from error
-        if not is_finite(record):
-            raise ValueError(
-                f"{self.source} gives numbers that are not finite on {item}: its training diverged"
-            )
-        return record
 
 
 def load(
@@ -107,6 +118,7 @@ def load(
     *,
     model: str | None = None,
     labels: Labels = None,
+    multi_label: bool | None = None,
     model_kwargs: Mapping[str, Any] | None = None,
     device: str | None = None,
 ) -> Model:
@@ -116,6 +128,7 @@ def load(
         source: the file or folder.
         model: for a state dict, the name of its timm model.
         labels: a classifier's classes in order, as a list or as a file with one on each line.
+        multi_label: for a state dict, that each output is a label's own sigmoid.
         model_kwargs: for a state dict, its preprocessing and any keywords of its timm model.
         device: by default a GPU when there is one.
     """
@@ -125,7 +138,7 @@ def load(
 
     device = choose_device(device)
     with left_as_it_was():
-        job, opened = open_model(Path(source), model, labels, model_kwargs)
+        job, opened = open_model(Path(source), model, labels, model_kwargs, multi_label=multi_label)
         levels = (
             read_description(opened).get("levels") if isinstance(opened, Path) else opened.levels
         )
@@ -138,13 +151,14 @@ def export(
     *,
     model: str | None = None,
     labels: Labels = None,
+    multi_label: bool | None = None,
     model_kwargs: Mapping[str, Any] | None = None,
     onnx: bool = False,
     onnx_boxes: bool = False,
 ) -> dict[str, Any]:
     """Write a model that runs without this package, and return its ``export.json``.
 
-    ``model``, ``labels`` and ``model_kwargs`` describe a state dict, as they do for ``load``.
+    ``model``, ``labels``, ``multi_label`` and ``model_kwargs`` are as for ``load``.
     """
     from ensemble_plugins.engine.deploy.export import export
     from ensemble_plugins.engine.runner.process import left_as_it_was
@@ -152,6 +166,8 @@ def export(
     logger = logging.getLogger("torch.onnx")
     with left_as_it_was():
         logger.setLevel(logging.ERROR)
-        trained = open_checkpoint(Path(checkpoint), model, labels, model_kwargs)
+        trained = open_checkpoint(
+            Path(checkpoint), model, labels, model_kwargs, multi_label=multi_label
+        )
         job = job_named(trained.job)
         return export(job, trained, Path(out_dir), onnx=onnx, onnx_boxes=onnx_boxes)

@@ -58,7 +58,7 @@ def new_run(
 ) -> Iterator[Run]:
     """Yield a run with its data attached, and afterwards put the process back as it was.
 
-    ``reading`` holds ``classes``, ``columns`` and ``images``.
+    ``reading`` holds ``classes``, ``columns``, ``images`` and ``multi_label``.
     """
     device = choose_device(device)
     root = None if data is None else Path(data)
@@ -84,6 +84,8 @@ def following_training(config: Config, trained: Checkpoint) -> Config:
     config = settled(config, trained.config.get("model") or {})
     if "name" in config.model and "name" in trained.config.get("model", {}):  # as --model set it
         config.model.name = trained.config["model"]["name"]
+    if trained.multi_label:
+        config.metric = config.get("metric") or "map"
     read_as_trained(config, trained)
     tested = config.test_dataloader.dataset
     seen = (trained.config.get("test_dataloader") or {}).get("dataset", {})

@@ -25,6 +25,7 @@ def train(
     classes: str | None = None,
     columns: str | Mapping[str, str] | None = None,
     images: str | Path | None = None,
+    multi_label: bool | None = None,
     model: str | None = None,
     teachers: Sequence[str | Path] | None = None,
     unlabelled: str | Path | None = None,
@@ -49,7 +50,7 @@ def train(
 
     if resume and overwrite:
         raise ValueError("resume keeps the earlier run and overwrite replaces it: choose one")
-    reading = classes, columns, images
+    reading = classes, columns, images, multi_label
     with new_run(config, "", data, work_dir, cfg_options, reading, device, overwrite) as run:
         run = with_time(with_models(run, model, teachers, unlabelled), time)
         seed = run.config.get("randomness", {}).get("seed", 0) if seed is None else seed
@@ -70,6 +71,7 @@ def test(
     classes: str | None = None,
     columns: str | Mapping[str, str] | None = None,
     images: str | Path | None = None,
+    multi_label: bool | None = None,
     model: str | None = None,
     overwrite: bool = False,
     device: str | None = None,
@@ -80,7 +82,7 @@ def test(
     from ensemble_plugins.engine.reports.run import write_run_report
     from ensemble_plugins.engine.stages.evaluate import evaluate_checkpoint
 
-    reading = classes, columns, images
+    reading = classes, columns, images, multi_label
     with new_run(config, "_test", data, work_dir, cfg_options, reading, device, overwrite) as run:
         trained = Checkpoint.read(checkpoint)
         if model:
@@ -99,6 +101,7 @@ def compare(
     classes: str | None = None,
     columns: str | Mapping[str, str] | None = None,
     images: str | Path | None = None,
+    multi_label: bool | None = None,
     model: str | None = None,
     teachers: Sequence[str | Path] | None = None,
     unlabelled: str | Path | None = None,
@@ -117,7 +120,7 @@ def compare(
 
     check_choice("split", split, ("val", "test"))
     suffix = f"_compare_{split}"
-    reading = classes, columns, images
+    reading = classes, columns, images, multi_label
     with new_run(config, suffix, data, work_dir, cfg_options, reading, device, overwrite) as run:
         run = with_time(with_models(run, model, teachers, unlabelled), time)
         return Results(compare(run, seeds=seeds, split=split, tune=tune), run.work_dir)

@@ -33,12 +33,20 @@ def _refuse_description(path: Path, *given: object) -> None:
         )
 
 
+def _refuse_other_kind(path: Path, multi_label: bool | None, *, is_so: bool) -> None:
+    if multi_label not in (None, is_so):
+        flag = "--multi-label" if multi_label else "--no-multi-label"
+        raise ValueError(f"{path} is {'a' if is_so else 'no'} multi-label classifier: drop {flag}")
+
+
 def open_checkpoint(
     path: Path,
     model: str | None = None,
     labels: Labels = None,
     model_kwargs: Mapping[str, Any] | None = None,
     job: str | None = None,
+    *,
+    multi_label: bool | None = None,
 ) -> Checkpoint:
     """Read a checkpoint, or a state dict of the timm model ``model``.
 
@@ -53,11 +61,16 @@ def open_checkpoint(
         from ensemble_plugins.engine.checkpoints.own_model import OwnModel  # imports timm
 
         own = OwnModel.read(checkpoint, model, model_kwargs or {})
-        checkpoint = job_named(job or ("classification" if labels else own.job)).from_own_model(own)
+        checkpoint = job_named(
+            job or ("classification" if labels or multi_label else own.job)
+        ).from_own_model(own)
         stated = ", ".join(f"{key}={value}" for key, value in own.data_config.items())
         say(f"{path} is read as {own.name} for {checkpoint.job}, with {stated}")
     elif model_kwargs:
         raise ValueError("--model-kwargs describes the model that --model names: give both")
+    if multi_label and not checkpoint.config and checkpoint.job == "classification":
+        checkpoint = checkpoint.with_meta(multi_label=True)
+    _refuse_other_kind(path, multi_label, is_so=checkpoint.multi_label)
     if labels is None:
         return checkpoint
     return checkpoint.with_meta(dataset_meta={"classes": _class_names(labels)})
@@ -69,12 +82,16 @@ def open_model(
     labels: Labels = None,
     model_kwargs: Mapping[str, Any] | None = None,
     job: str | None = None,
+    *,
+    multi_label: bool | None = None,
 ) -> tuple[str, Checkpoint | Path]:
     """Return the model's job, and its checkpoint or else its export's folder."""
     from ensemble_plugins.engine.deploy.export import read_description
 
     if path.is_dir():
         _refuse_description(path, model, labels, model_kwargs)
-        return read_description(path)["job"], path
-    checkpoint = open_checkpoint(path, model, labels, model_kwargs, job)
+        description = read_description(path)
+        _refuse_other_kind(path, multi_label, is_so=bool(description.get("multi_label")))
+        return description["job"], path
+    checkpoint = open_checkpoint(path, model, labels, model_kwargs, job, multi_label=multi_label)
     return checkpoint.job, checkpoint

@@ -70,8 +70,21 @@ def _drawn(
         require_unused(folder)
     for number, record in enumerate(records):
         yield record
-        if folder:  # numbered, since images in different folders can share a name
+        if (
+            folder and "error" not in record
+        ):  # numbered, since images in different folders can share a name
             draw(record, folder / f"{number:05d}_{Path(record['path']).stem}.png")
+
+
+def _failing_last(records: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Yield every record, and only then fail if some image could not be read."""
+    errors = []
+    for record in records:
+        errors += [record["error"]] if "error" in record else []
+        yield record
+    if errors:
+        more = f". {len(errors) - 1:,} more failed too: see each record's error" * (len(errors) > 1)
+        raise ValueError(errors[0] + more)
 
 
 def train(args: Namespace) -> None:
@@ -107,7 +120,9 @@ def export(args: Namespace) -> None:
     from ensemble_plugins.api import models
 
     with _hosts_aside():
-        options = _flags(args, "model", "labels", "model_kwargs", "onnx", "onnx_boxes")
+        options = _flags(
+            args, "model", "labels", "multi_label", "model_kwargs", "onnx", "onnx_boxes"
+        )
         description = models.export(args.checkpoint, args.out_dir, **options)
     _print_result(description, args.out_dir)
 
@@ -118,12 +133,13 @@ def predict(args: Namespace) -> None:
     from ensemble_plugins.engine.deploy.tables import write_csv
 
     with _hosts_aside():
-        options = _flags(args, "model", "labels", "model_kwargs")
+        options = _flags(args, "model", "labels", "multi_label", "model_kwargs")
         model = load(args.checkpoint, device=_device(args), **options)
     if args.draw and model.job == "retrieval":
         raise ValueError(f"{args.checkpoint} gives vectors: draw its neighbours with `search`")
-    records = model.stream(args.images, top_k=args.top_k, threshold=args.threshold, progress=True)
-    records = _drawn(records, args.draw, draw_prediction)
+    options = _flags(args, "top_k", "threshold")
+    records = model.stream(args.images, **options, keep_going=True, progress=True)
+    records = _drawn(_failing_last(records), args.draw, draw_prediction)
     if args.format == "csv":
         if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack the labels' letters
             sys.stdout.reconfigure(encoding="utf-8")
@@ -157,7 +173,7 @@ def restore(args: Namespace) -> None:
 
 
 def search(args: Namespace) -> None:
-    from ensemble_plugins.io.images import expand_images
+    from ensemble_plugins.io.images import expand_images, unreadable
     from ensemble_plugins.retrieval import Gallery
     from ensemble_plugins.retrieval.runner.pictures import draw_neighbours
 
@@ -165,8 +181,17 @@ def search(args: Namespace) -> None:
     for line in skipped:
         warnings.warn(f"skipped {line}", stacklevel=1)
     gallery = Gallery(args.index_dir, device=_device(args), params=args.params)
-    records = gallery.search(paths, args.k, args.threshold, args.per_label, progress=True)
-    _print_lines(_drawn(records, args.draw, draw_neighbours))
+    wanted = args.k, args.threshold, args.per_label
+    try:
+        records = gallery.search(paths, *wanted, progress=True)
+    except (OSError, ValueError):  # reading every image first would slow the usual case
+        if not (errors := unreadable(paths)):
+            raise
+        found = iter(gallery.search([p for p in paths if p not in errors], *wanted, progress=True))
+        records = [
+            {"path": str(p), "error": errors[p]} if p in errors else next(found) for p in paths
+        ]
+    _print_lines(_drawn(_failing_last(records), args.draw, draw_neighbours))
 
 
 def score(args: Namespace) -> None:

@@ -39,6 +39,14 @@ def _add_classes(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_multi_label(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--multi-label",
+        action=argparse.BooleanOptionalAction,
+        help="an image may have several labels (default: as the table or the checkpoint shows)",
+    )
+
+
 def _add_own_model(parser: argparse.ArgumentParser, *, labels: bool = True) -> None:
     add = parser.add_argument_group("for a state dict from your own training loop").add_argument
     add("--model", metavar="NAME", help="the timm model that it belongs to")
@@ -55,7 +63,7 @@ def _add_own_model(parser: argparse.ArgumentParser, *, labels: bool = True) -> N
 
 def _add_table(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--columns", metavar="ROLE=HEADER,...", help="a table's path, label, split and group")
+    add("--columns", metavar="ROLE=HEADER,...", help="a table's path, label, split, group, camera")
     add("--images", type=Path, metavar="DIR", help="where a table's images lie, if not beside it")
 
 
@@ -63,6 +71,7 @@ def _add_config_changes(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--cfg-options", nargs="+", action="extend", default=[], metavar="K=V", help="overrides")
     _add_classes(parser)
+    _add_multi_label(parser)
     _add_table(parser)
 
 
@@ -144,13 +153,14 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument("checkpoint", type=Path)
     export.add_argument("out_dir", type=Path, help="a new or empty folder")
     _add_own_model(export)
+    _add_multi_label(export)
     onnx = export.add_mutually_exclusive_group()
     onnx.add_argument("--onnx", action="store_true", help="also write and check model.onnx")
     onnx.add_argument(
         "--onnx-boxes", action="store_true", help="a detector's model.onnx, from image to boxes"
     )
 
-    predict = command("predict", "print each image's label, boxes or vector")
+    predict = command("predict", "print each image's labels, boxes or vector")
     predict.add_argument("checkpoint", type=Path, help="a checkpoint, an export or a state dict")
     predict.add_argument("images", type=Path, nargs="+", metavar="IMAGE_OR_DIR")
     predict.add_argument("--top-k", type=int, metavar="K", help="give the K best classes or boxes")
@@ -160,6 +170,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--format", choices=("json", "csv"), default="json", help="default: lines of JSON"
     )
     _add_own_model(predict)
+    _add_multi_label(predict)
 
     embed = command("embed", "write the vectors of a folder's images")
     embed.add_argument("checkpoint", type=Path)

@@ -52,6 +52,9 @@ class Job(ABC):
         """
         return config
 
+    def follow_labels(self, config: Config) -> None:  # noqa: B027
+        """Fill in the ``metric``, and all else that the kind of labels decides for every arm."""
+
     def set_baseline(self, config: Config) -> None:  # noqa: B027
         """Complete the ``baseline`` of a config that is about to be compared."""
 

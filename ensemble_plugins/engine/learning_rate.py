@@ -60,8 +60,10 @@ def _range_test(run: Run, start: Checkpoint | None) -> float:
         return network(batch).flatten(1)
 
     hidden = features(images[::2])
-    head = 0.01 * torch.randn(max(dataset.labels) + 1, hidden.shape[1])
-    loss = F.cross_entropy(F.linear(hidden, head.to(hidden)), labels[::2])
+    classes = labels.shape[1] if labels.ndim > 1 else max(dataset.labels) + 1
+    head = 0.01 * torch.randn(classes, hidden.shape[1])
+    targets = labels[::2].to(hidden) if labels.ndim > 1 else labels[::2]
+    loss = F.cross_entropy(F.linear(hidden, head.to(hidden)), targets)
     return tolerated_step([*network.parameters()], loss, lambda: features(images[1::2]))
 
 

@@ -60,6 +60,10 @@ def members_of(job: Job, checkpoints: Sequence[Checkpoint]) -> tuple[Checkpoint,
     check_member_count(len(members))
     _refuse_other_sources(members)
     check_classes([m.classes for m in members], [str(m.path) for m in members])
+    if len(kinds := {member.multi_label: member.path for member in members}) > 1:
+        raise ValueError(
+            f"{kinds[True]} is multi-label and {kinds[False]} is not: merge them apart"
+        )
     for member in members:
         job.load_model(member)  # refuses weights that are not what the file says they are
     for member in members:

@@ -203,6 +203,17 @@ def read_for_display(path: Path, least_side: int | None = None) -> Image.Image:
     return read_image(path, _own_levels(path), least_side)
 
 
+def unreadable(paths: Iterable[Path]) -> dict[Path, str]:
+    """Return what is wrong with each of the images that cannot be read."""
+    errors = {}
+    for path in paths:
+        try:
+            read_for_display(path, least_side=1)
+        except (OSError, ValueError) as error:
+            errors[path] = str(error)
+    return errors
+
+
 def read_preview(path: Path, side: int) -> Image.Image:
     """Return an image squashed to a small square, in a fraction of the time for a JPEG."""
     image = read_for_display(path, side)

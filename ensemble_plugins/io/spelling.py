@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from decimal import Decimal
 
 
-def _tidy(name: str) -> str:
+def tidy(name: str) -> str:
     """Remove the differences that cannot be seen, and a whole number's ``.0``."""
     visible = re.sub("[\0\u200b\u2060\ufeff]", "", unicodedata.normalize("NFC", name))
     return re.sub(r"^(-?\d+)\.0+$", r"\1", " ".join(visible.split()))
@@ -33,7 +33,7 @@ def merged_spellings(names: Iterable[str]) -> dict[str, str]:
     first: dict[tuple[str, ...], str] = {}
     merged = {}
     for name in sorted(names):
-        loose = _loosely(re.sub(r"^(\d+),0+$", r"\1", _tidy(name.removeprefix("'")))).casefold()
+        loose = _loosely(re.sub(r"^(\d+),0+$", r"\1", tidy(name.removeprefix("'")))).casefold()
         words = [word.lstrip("0") or "0" for word in re.findall(r"\d+|[^\d\s.\-]+", loose)]
         merged[name] = first.setdefault(tuple(words or [name]), name)
     return merged
@@ -47,16 +47,16 @@ def one_spelling(places: Mapping[str, object]) -> dict[str, str]:
     """
     spellings = defaultdict(list)
     for name in places:
-        spellings[_tidy(name)].append(name)
+        spellings[tidy(name)].append(name)
     first: dict[str, str] = {}
-    for tidy, (name, *_) in spellings.items():
-        if (other := first.setdefault(_loosely(tidy), name)) != name:
+    for neat, (name, *_) in spellings.items():
+        if (other := first.setdefault(_loosely(neat), name)) != name:
             raise ValueError(
                 f"{other!r} ({places[other]}) and {name!r} ({places[name]}) could be one class or "
                 "two: spell them alike, or give them clearly different names"
             )
     return {
-        name: tidy if len(names) > 1 else name
-        for tidy, names in spellings.items()
+        name: neat if len(names) > 1 else name
+        for neat, names in spellings.items()
         for name in names
     }

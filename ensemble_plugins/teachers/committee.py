@@ -7,8 +7,10 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ensemble_plugins.core.calibration import fit_temperature, fit_weights
+from ensemble_plugins.core.multi_label import as_single_label
 from ensemble_plugins.core.ridge import fit_ridge
 
 WIDTH = 256
@@ -29,14 +31,16 @@ class Head:
     mean: Tensor
     weight: Tensor
     own: int = 0
+    bias: Tensor | None = None
+    """Only with several labels an image, where no label's logit offsets another's."""
 
     def features(self, vectors: Tensor) -> Tensor:
         return F.normalize(vectors[:, : len(self.mean)].float() - self.mean)
 
     def logits(self, vectors: Tensor) -> Tensor:
-        return (
-            vectors[:, -self.own :].float() if self.own else self.features(vectors) @ self.weight.T
-        )
+        if self.own:
+            return vectors[:, -self.own :].float()
+        return F.linear(self.features(vectors), self.weight, self.bias)
 
 
 def fit_head(
@@ -45,8 +49,12 @@ def fit_head(
     """Return a linear head, and each training image's logits from a fit that left it out."""
     features = vectors[:, : vectors.shape[1] - classes * own].float()
     mean = features.mean(0)
-    ridge = fit_ridge(F.normalize(features - mean), F.one_hot(labels, classes), centre=False)
-    return Head(mean, ridge.weight, classes * own), ridge.left_out
+    targets = F.one_hot(labels, classes) if labels.ndim == 1 else labels
+    ridge = fit_ridge(F.normalize(features - mean), targets, centre=False)
+    bias = None if labels.ndim == 1 else ((labels.sum(0) + 0.5) / (len(labels) + 1)).logit()
+    return Head(mean, ridge.weight, classes * own, bias), ridge.left_out + (
+        0 if bias is None else bias
+    )
 
 
 def _cost(logits: Tensor, labels: Tensor) -> float:
@@ -79,8 +87,12 @@ class Committee:
         trios = zip(self.heads, vectors, self.weights, strict=True)
         return torch.stack([weight * head.logits(own) for head, own, weight in trios]).sum(0)
 
+    def probabilities(self, vectors: Sequence[Tensor]) -> Tensor:
+        logits = self.logits(vectors)
+        return logits.softmax(1) if self.heads[0].bias is None else logits.sigmoid()
+
     def to(self, device: torch.device | str) -> "Committee":
-        heads = [Head(h.mean.to(device), h.weight.to(device), h.own) for h in self.heads]
+        heads = [Head(**tree_map_only(Tensor, lambda t: t.to(device), vars(h))) for h in self.heads]
         return Committee(heads, self.weights.to(device), self.accuracies, self.whitening.to(device))
 
 
@@ -114,6 +126,8 @@ def fit_committee(
     labels = (held_out or train).labels
     if held_out:
         logits = [head.logits(own) for head, own in zip(heads, held_out.vectors, strict=True)]
+    stacked, labels = as_single_label(torch.stack(logits), labels)
+    logits = [*stacked]
     *costs, students = (_cost(each, labels) for each in logits)
     better, weights = torch.tensor(costs) < students, torch.zeros(len(costs))
     scores = torch.stack(logits[:-1])

@@ -44,4 +44,4 @@ class Lessons:
             for teacher, head in pairs
         ] or self.stored(paths, images.device)
         with torch.autocast(images.device.type, enabled=False):
-            return self.committee.targets(vectors), self.committee.logits(vectors).softmax(1)
+            return self.committee.targets(vectors), self.committee.probabilities(vectors)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ensemble_plugins.core.averaging import check_classes
 from ensemble_plugins.core.checks import check_weight
 from ensemble_plugins.core.diversity import at_least_float32
+from ensemble_plugins.core.multi_label import as_two_classes
 from ensemble_plugins.core.objectives import distillation_loss
 from ensemble_plugins.core.sizes import Size
 from ensemble_plugins.teachers.frozen import Teachers
@@ -32,6 +33,7 @@ class LogitDistillation:
         temperature: float = 4.0,
         label_weight: float = 0.0,
         sizes: Sequence[Size | None] | None = None,
+        multi_label: bool = False,
     ) -> None:
         check_weight("temperature", temperature)
         check_weight("label_weight", label_weight)
@@ -44,6 +46,7 @@ class LogitDistillation:
             [module_teacher(net, side=side) for net, side in pairs], _config(student)
         )
         self.temperature, self.label_weight = temperature, label_weight
+        self.multi_label = multi_label
 
     def __call__(self, images: Tensor, logits: Tensor, label_loss: Tensor | None) -> Tensor:
         """Return the loss of the student's ``logits`` on ``images``."""
@@ -53,8 +56,12 @@ class LogitDistillation:
                 f"a teacher has {odd[0]} classes and the student {logits.shape[1]}: "
                 "they must have the same classes, in the same order"
             )
-        mean = torch.stack(answers).mean(0)
-        loss = distillation_loss(at_least_float32(logits)[None], mean, self.temperature)
+        mean, logits = torch.stack(answers).mean(0), at_least_float32(logits)
+        if self.multi_label:  # summed over the labels, as their own loss is
+            pairs = as_two_classes(logits)[None], as_two_classes(mean)
+            loss = logits.shape[1] * distillation_loss(*pairs, self.temperature)
+        else:
+            loss = distillation_loss(logits[None], mean, self.temperature)
         if label_loss is None:
             return loss
         return (1 - self.label_weight) * loss + self.label_weight * label_loss

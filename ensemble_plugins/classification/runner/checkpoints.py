@@ -1,7 +1,8 @@
 """A classifier rebuilt from a checkpoint of ours or of timm's ``train.py``, or from an export."""
 
+import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from ensemble_plugins.classification.ensemble.head import is_ensemble
 from ensemble_plugins.classification.ensemble.taps import classifier_layers
 from ensemble_plugins.classification.ensemble.task import ensemble_weights
 from ensemble_plugins.classification.runner.model import TimmClassifier
+from ensemble_plugins.classification.runner.multi_label import UNFITTED
 from ensemble_plugins.core.sizes import height_and_width
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.runner.networks import create_network, without_sources
@@ -28,6 +30,13 @@ class Trained:
     classes: list[str]
     data_config: dict[str, Any]
     """The preprocessing, in timm's terms."""
+    thresholds: list[float] | None = None
+    """Each label's, if the outputs are sigmoids."""
+
+
+def thresholds_of(checkpoint: Checkpoint, classes: list[str]) -> list[float] | None:
+    fitted = checkpoint.meta.get("calibration", {}).get("thresholds", {})
+    return [fitted.get(name, UNFITTED) for name in classes] if checkpoint.multi_label else None
 
 
 def _without_teachers(keywords: dict[str, Any], weights: dict[str, Any]) -> dict[str, Any]:
@@ -47,6 +56,11 @@ def load_model(checkpoint: Checkpoint) -> TimmClassifier:
     settings.setdefault("image_size", checkpoint.resizing["size"])
     if stored := checkpoint.normalisation:
         settings["model_kwargs"].setdefault("pretrained_cfg_overlay", {}).update(stored)
+    if checkpoint.multi_label:
+        settings |= {
+            "multi_label": True,
+            "thresholds": thresholds_of(checkpoint, checkpoint.classes),
+        }
     model = TimmClassifier(**settings)
     checkpoint.load_into(model)
     return model.eval()
@@ -76,7 +90,8 @@ def _from_timm(checkpoint: Checkpoint) -> Trained:
     checkpoint.load_into(network, weights)
     # train.py stores no names, so they are numbers unless the user gave some.
     classes = checkpoint.classes or [str(number) for number in range(network.num_classes)]
-    if len(classes) not in (network.num_classes, max(2, network.num_classes)):
+    is_binary = (network.num_classes, len(classes)) == (1, 2) and not checkpoint.multi_label
+    if len(classes) != network.num_classes and not is_binary:
         raise ValueError(
             f"{checkpoint.path} has {network.num_classes:,} classes, and --labels names "
             f"{len(classes):,}: list each class on a line of its own, in the order of training"
@@ -86,7 +101,7 @@ def _from_timm(checkpoint: Checkpoint) -> Trained:
 
 def _with_two_outputs(trained: Trained) -> Trained:
     """Give a classifier of one logit a first logit of 0. Their softmax is that logit's sigmoid."""
-    if trained.network.num_classes != 1:
+    if trained.network.num_classes != 1 or trained.thresholds:
         return trained
     network: Any = fold(trained.network) if is_ensemble(trained.network) else trained.network
     layer: Any
@@ -105,13 +120,18 @@ def load_exported(folder: Path) -> Trained:
     try:
         network = timm.create_model(f"local-dir:{folder}").eval()
         network.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
+        thresholds = json.loads((folder / "config.json").read_bytes()).get("thresholds")
     except Exception as error:  # timm, json and safetensors each have their own
         raise ValueError(f"cannot open the export {folder} ({error}): export again") from error
     classes = network.pretrained_cfg["label_names"]
-    return _with_two_outputs(Trained(network, classes, resolve_data_config(model=network)))
+    return _with_two_outputs(
+        Trained(network, classes, resolve_data_config(model=network), thresholds)
+    )
 
 
 def load_trained(checkpoint: Checkpoint) -> Trained:
     trained = _from_runner(checkpoint) if checkpoint.config else _from_timm(checkpoint)
     trained.network.eval()
-    return _with_two_outputs(trained)
+    return _with_two_outputs(
+        replace(trained, thresholds=thresholds_of(checkpoint, trained.classes))
+    )

@@ -5,7 +5,7 @@ from mmengine import Config
 from mmengine.registry import DATASETS
 
 from ensemble_plugins.classification.host.registry import PREFIX
-from ensemble_plugins.classification.runner.checkpoints import load_trained
+from ensemble_plugins.classification.runner.checkpoints import load_trained, thresholds_of
 from ensemble_plugins.classification.runner.model import follow_pretrained_config
 from ensemble_plugins.core.sizes import height_and_width
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
@@ -14,6 +14,17 @@ from ensemble_plugins.engine.runner.networks import classifier_names, fixed_size
 from ensemble_plugins.engine.timm_job import fit_batch_size, parts_of
 
 _CLASSIFIER = "network.fc"  # among `custom_keys`, the last layer, whatever the network calls it
+
+
+def follow_labels(config: Config) -> None:
+    """Where an image may have several labels, score by mAP and fit each label's threshold."""
+    dataset = config.train_dataloader.dataset
+    if dataset.get("type") == "ClassFolders" and parts_of(dataset)["train"][0].labels is not None:
+        config.model.multi_label = True
+        config.metric = config.get("metric") or "map"
+        config.calibrate = config.get("calibrate", True)
+    elif config.model.get("multi_label") and dataset.get("type") == "ClassFolders":
+        raise ValueError("model.multi_label follows from the data: pass --multi-label in its place")
 
 
 def _configure_training(config: Config) -> list[str]:
@@ -36,7 +47,8 @@ def _balance_classes(config: Config) -> None:
     """Weigh each class by the inverse of its share of the training images, if asked to."""
     if config.model.get("class_weight") == "balanced":
         dataset = DATASETS.build(config.train_dataloader.dataset)
-        counts = np.bincount(dataset.labels, minlength=len(dataset.metainfo["classes"]))
+        labels, classes = np.array(dataset.labels), len(dataset.metainfo["classes"])
+        counts = labels.sum(0) if labels.ndim > 1 else np.bincount(labels, minlength=classes)
         config.model.class_weight = (counts.mean() / counts.clip(min=1)).round(4).tolist()
 
 
@@ -70,6 +82,9 @@ def _follow_checkpoint(config: Config, trained: Checkpoint) -> None:
     overlay = model["model_kwargs"].setdefault("pretrained_cfg_overlay", {})
     overlay.update(mean=stored["mean"], std=stored["std"])
     config.model = model
+    if trained.multi_label:
+        config.model.update(multi_label=True, thresholds=thresholds_of(trained, trained.classes))
+        config.test_dataloader.dataset.multi_label = True
     if size := trained.config["model"].get("image_size"):
         sides = [size] if isinstance(size, int) else size
         if height_and_width(config.test_dataloader.dataset.size) != height_and_width(size):
@@ -87,6 +102,7 @@ def configure(config: Config, trained: Checkpoint | None) -> None:
     if "name" in config.model:
         follow_pretrained_config(config)
     if trained is None:
+        follow_labels(config)
         classes = _configure_training(config)
         _balance_classes(config)
         if "name" in config.model:

@@ -36,17 +36,24 @@ class ClassFolders(LabelledImages):
         images: str | None = None,
         stable_splits: bool = True,
         leave_out: Collection[str] = (),
+        multi_label: bool | None = None,
         **image_options: Any,
     ) -> None:
         skipped: list[str] = []
         unlabelled: list[Sample] = []
         check_choice("split", split, cutting.SPLITS)
+        if multi_label not in (None, True, False):
+            raise ValueError(f"multi_label must be True, False or None, got {multi_label!r}")
         if not isinstance(test_share, int | float) or not 0 <= test_share < 1:
             raise ValueError(f"test_share must be at least 0 and below 1, got {test_share!r}")
         table: dict[str, Any] = {"columns": columns, "images": images, "unlabelled": unlabelled}
+        table |= {"multi_label": multi_label, "known": frozenset(classes or ())}
         parts = read_parts(Path(data_root), class_folders, skipped, **table)
-        known = [s for part in parts.values() for s in part] if "all" in split else parts["train"]
-        classes = classes or class_names(known)
+        has_several = parts["train"][0].labels is not None  # of which a rare one may only test
+        every = [sample for part in parts.values() for sample in part]
+        classes = classes or class_names(every if has_several or "all" in split else parts["train"])
+        if not classes:
+            raise ValueError(f"no image of {data_root} has any label: check --columns")
         if len(classes) < 2:
             raise ValueError(
                 f"{data_root} has too few images: it needs two classes, and has only "
@@ -54,7 +61,7 @@ class ClassFolders(LabelledImages):
             )
         cuts = (
             partial(cutting.cut_images, part=part, share=share)
-            if stable_splits
+            if stable_splits or has_several
             else partial(cutting.hold_out, share=share)
             for part, share in (("test", test_share), ("val", VALIDATION_SHARE))
         )

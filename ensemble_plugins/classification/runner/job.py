@@ -19,12 +19,13 @@ from ensemble_plugins.classification.ensemble.head import head_of, is_ensemble
 from ensemble_plugins.classification.host import cifar_models
 from ensemble_plugins.classification.runner import dataset, metric, rewriting  # noqa: F401 - two only register
 from ensemble_plugins.classification.runner.checkpoints import (
+    Trained,
     load_exported,
     load_model,
     load_trained,
 )
 from ensemble_plugins.classification.runner.class_order import with_checked_classes
-from ensemble_plugins.classification.runner.config import configure
+from ensemble_plugins.classification.runner.config import configure, follow_labels
 from ensemble_plugins.classification.runner.foreign_checkpoints import (
     from_own_model,
     import_checkpoint,
@@ -44,12 +45,17 @@ _DEMO_TRAINING_IMAGES = 300
 _MODES = {1: "L", 3: "RGB"}
 
 
+def _thresholds(trained: Trained) -> dict[str, Any]:
+    return {"thresholds": trained.thresholds} if trained.thresholds else {}
+
+
 class ClassificationJob(TimmJob):
     metric, is_pretrained = "accuracy", False
     config_keys = TimmJob.config_keys | {"calibrate", "linear_probe"}
 
     load_model = staticmethod(load_model)
     from_own_model = staticmethod(from_own_model)
+    follow_labels = staticmethod(follow_labels)
     calibrate = staticmethod(rewriting.calibrate)
     without_branches = staticmethod(rewriting.without_branches)
     split_branches = staticmethod(rewriting.split_branches)
@@ -66,12 +72,18 @@ class ClassificationJob(TimmJob):
     def loader_for(self, checkpoint: Checkpoint, loader: Loader) -> Loader:
         loader = super().loader_for(checkpoint, loader)
         loader["dataset"]["classes"] = checkpoint.classes
+        loader["dataset"] |= {"multi_label": True} if checkpoint.multi_label else {}
         return loader
 
     def import_checkpoint(
         self, checkpoint: Checkpoint, config: Config | None, data: dict[str, Any] | None
     ) -> Checkpoint:
-        samples = parts_of(data)["train"] if data else []
+        samples = parts_of(data)["train"] if data and not checkpoint.multi_label else []
+        if samples and samples[0].labels is not None:
+            raise ValueError(
+                f"the images have several labels each: if {checkpoint.path} gives several, "
+                "pass --multi-label"
+            )
         imported = import_checkpoint(checkpoint, config, class_names(samples))
         return with_checked_classes(imported, checkpoint, samples)
 
@@ -99,7 +111,9 @@ class ClassificationJob(TimmJob):
 
     def teach(self, student: Any, teachers: Sequence[Any], **settings: Any) -> None:
         networks, sizes = [t.network for t in teachers], [t.image_size for t in teachers]
-        student.distillation = LogitDistillation(student.network, networks, sizes=sizes, **settings)
+        student.distillation = LogitDistillation(
+            student.network, networks, sizes=sizes, multi_label=student.multi_label, **settings
+        )
 
     def write_demo_data(self, folder: Path) -> None:
         def place(number: int, digit: int) -> Path:
@@ -118,7 +132,7 @@ class ClassificationJob(TimmJob):
         trained = load_trained(checkpoint)
         stock: Any = fold(trained.network) if is_ensemble(trained.network) else trained.network
         stock.to(memory_format=torch.contiguous_format)  # safetensors takes no other layout
-        labels = {"label_names": trained.classes}
+        labels = {"label_names": trained.classes, **_thresholds(trained)}
         save_config_for_hf(stock, folder / "config.json", labels, data_config=trained.data_config)
         # safetensors' own writer hides why a write failed.
         (folder / "model.safetensors").write_bytes(safetensors.torch.save(stock.state_dict()))
@@ -131,7 +145,11 @@ class ClassificationJob(TimmJob):
 
     def onnx_description(self, checkpoint: Checkpoint) -> tuple[list[str], dict[str, Any]]:
         trained = load_trained(checkpoint)
-        return ["logits"], {"classes": trained.classes, "preprocessing": trained.data_config}
+        return ["logits"], {
+            "classes": trained.classes,
+            "preprocessing": trained.data_config,
+            **_thresholds(trained),
+        }
 
     def predictor(self, source: Checkpoint | Path, device: str) -> Predictor:
         trained = load_exported(source) if isinstance(source, Path) else load_trained(source)
@@ -145,8 +163,13 @@ class ClassificationJob(TimmJob):
         @torch.no_grad()
         def predict(image: Image.Image) -> dict[str, Any]:
             logits = network(transform(image.convert(_MODES[channels]))[None].to(device))
-            scores = logits[0].log_softmax(0).tolist()
-            return {"log_scores": dict(zip(trained.classes, scores, strict=True))}
+            if trained.thresholds:
+                scores = dict(
+                    zip(trained.classes, logits[0].double().sigmoid().tolist(), strict=True)
+                )
+                return {"scores": scores, "thresholds": trained.thresholds}
+            logs = logits[0].log_softmax(0).tolist()
+            return {"log_scores": dict(zip(trained.classes, logs, strict=True))}
 
         return predict
 

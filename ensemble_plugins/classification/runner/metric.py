@@ -8,6 +8,7 @@ import torch
 from mmengine.evaluator import BaseMetric
 from mmengine.registry import METRICS
 
+from ensemble_plugins.classification.runner.multi_label import UNFITTED, multi_label_scores
 from ensemble_plugins.core.measures import agreement, by_luck, calibration_bins, classifier_measures
 
 _MISTAKES_KEPT = 24
@@ -15,13 +16,19 @@ _MISTAKES_KEPT = 24
 
 @METRICS.register_module()
 class EnsembleAccuracy(BaseMetric):
-    """Accuracy, likelihood and calibration, and for an ensemble how its members do."""
+    """Accuracy, likelihood and calibration, and for an ensemble how its members do.
+
+    With several labels an image, mean average precision and F1 take the place of accuracy.
+    """
 
     default_prefix = ""
+    details: dict[str, Any]
+    thresholds: Sequence[float] | None = None
 
     def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
         paths = data_batch["data_samples"].get("path") or [""] * len(data_samples)
         for sample, path in zip(data_samples, paths, strict=True):
+            self.thresholds = sample.get("thresholds")
             self.results.append([*(value.cpu() for value in sample["row"]), path])
 
     def compute_metrics(self, results: list[list[Any]]) -> dict[str, float]:
@@ -29,6 +36,15 @@ class EnsembleAccuracy(BaseMetric):
         logits, members, labels = map(torch.stack, tensors)
         members = members.transpose(0, 1)
         classes = self.dataset_meta["classes"]
+        if labels.ndim > 1:
+            thresholds = self.thresholds or [UNFITTED] * len(classes)
+            measures, self.details = multi_label_scores(
+                logits, members, labels, thresholds, classes, paths
+            )
+            self.per_class = {name: own["AP"] for name, own in self.details["labels"].items()}
+            rate = labels.sum().item() / (len(labels) * len(self.per_class))
+            self.is_at_chance = measures["map"] < min(1, by_luck(rate, len(labels)))
+            return measures
         winners = members.log_softmax(2)[:, torch.arange(len(labels)), labels].argmax(0)
         wins = torch.bincount(
             winners * len(classes) + labels, minlength=len(members) * len(classes)

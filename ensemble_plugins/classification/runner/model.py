@@ -10,6 +10,7 @@ from mmengine.dist import broadcast_object_list
 from mmengine.model import BaseModel
 from mmengine.registry import MODELS
 from timm.data import Mixup
+from timm.loss import BinaryCrossEntropy
 from torch import Tensor, nn
 
 from ensemble_plugins.classification.ensemble.classifier_start import soften_new_classifier
@@ -25,6 +26,7 @@ from ensemble_plugins.engine.data.images import Normalise
 from ensemble_plugins.engine.runner.networks import create_network
 from ensemble_plugins.teachers.lessons import Lessons
 
+_ONE_LABEL_ONLY = ("mean_probabilities", "multiple_choice")
 _FROM_PRETRAINED = {"crop_share": ("crop_pct", 1.0), "interpolation": ("interpolation", "bicubic")}
 
 
@@ -56,7 +58,8 @@ class TimmClassifier(BaseModel):
     """A timm model. ``ensemble`` holds the keywords of ``wrap``, or is None for the stock model.
 
     ``mixup`` and ``cutmix`` are the alpha of each, as in timm, and 0 turns one off.
-    ``class_weight`` multiplies the loss of each class.
+    ``class_weight`` multiplies the loss of each class. With ``multi_label``, each output is a
+    sigmoid, and ``thresholds`` says from which value a label counts.
     """
 
     def __init__(
@@ -72,7 +75,11 @@ class TimmClassifier(BaseModel):
         cutmix: float = 0.0,
         mix_probability: float = 1.0,
         class_weight: Sequence[float] | None = None,
+        multi_label: bool = False,
+        thresholds: Sequence[float] | None = None,
     ) -> None:
+        if multi_label and (objective := (ensemble or {}).get("objective")) in _ONE_LABEL_ONLY:
+            raise ValueError(f"the objective {objective!r} needs one label an image: remove it")
         check_weight("mixup", mixup)
         check_weight("cutmix", cutmix)
         check_weight("mix_probability", mix_probability)
@@ -84,7 +91,12 @@ class TimmClassifier(BaseModel):
         super().__init__(Normalise(network.pretrained_cfg))
         self.network, self.image_size = network, image_size
         self.preprocessing = {key: list(network.pretrained_cfg[key]) for key in ("mean", "std")}
-        self.criterion = nn.CrossEntropyLoss(label_smoothing=label_smoothing)
+        self.multi_label, self.thresholds, self.smoothing = multi_label, thresholds, label_smoothing
+        self.criterion: nn.Module = nn.CrossEntropyLoss(label_smoothing=label_smoothing)
+        if (
+            multi_label
+        ):  # summed, so that it weighs as much as cross-entropy beside the other losses
+            self.criterion = BinaryCrossEntropy(smoothing=0, sum_classes=True)
         if class_weight is not None:  # kept out of checkpoints, whose weights are the network's
             weights = _class_weights(class_weight, num_classes)
             self.criterion.register_buffer("weight", weights, persistent=False)
@@ -112,13 +124,15 @@ class TimmClassifier(BaseModel):
         self, inputs: Tensor, labels: Tensor, paths: Sequence[str]
     ) -> tuple[Tensor, Tensor | None]:
         """Return class probabilities, the teachers' where there is no label, and their vectors."""
+        labels, classes = labels.view(len(labels), -1), self.network.num_classes
         known = (
-            labels[:, None] == torch.arange(self.network.num_classes, device=labels.device)
-        ).float()
+            labels if self.multi_label else labels == torch.arange(classes, device=labels.device)
+        )
+        known = known.float()
         if self.lessons is None:
             return known, None
         vectors, guessed = self.lessons.for_batch(inputs, paths, self.preprocessing)
-        return torch.where(labels[:, None] < 0, guessed, known), vectors
+        return torch.where(labels < 0, guessed, known), vectors
 
     def _mixed(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mixed images, and how much of each original is in each, ``(batch, batch)``."""
@@ -137,6 +151,8 @@ class TimmClassifier(BaseModel):
             inputs, shares = self._mixed(inputs)
             with torch.autocast(inputs.device.type, enabled=False):
                 labels, vectors = shares @ labels, None if vectors is None else shares @ vectors
+        if self.multi_label:  # as cross-entropy smooths
+            labels = (1 - self.smoothing) * labels + self.smoothing / labels.shape[1]
         if is_ensemble(self.network):
             widths = head_of(self.network).settings.teacher_widths
             # A merge's student has its members' projections, and nothing for them to learn.
@@ -155,6 +171,10 @@ class TimmClassifier(BaseModel):
 
     def forward(self, inputs: Tensor, data_samples: dict[str, Any], mode: str = "predict") -> Any:
         labels = data_samples["label"]
+        if labels.ndim > 1 and not self.multi_label:
+            raise ValueError(
+                "the images have several labels each, but the model was trained to give one"
+            )
         if mode == "loss":
             return self._losses(inputs, data_samples)
         if is_ensemble(self.network):
@@ -166,4 +186,4 @@ class TimmClassifier(BaseModel):
         # Fetched as a batch, so that the metric does not wait for the device at each image.
         logits, members, labels = logits.float().cpu(), members.float().cpu(), labels.cpu()
         rows = zip(logits, members.unbind(1), labels, strict=True)
-        return [{"row": row} for row in rows]
+        return [{"row": row, "thresholds": self.thresholds} for row in rows]

@@ -40,7 +40,7 @@ def _confusion_matrix(details: dict[str, Any]) -> dict[str, Figure]:
     return {f"Confusion matrix{part}": figure}
 
 
-def _members(details: dict[str, Any]) -> dict[str, Figure]:
+def _winners(details: dict[str, Any]) -> dict[str, Figure]:
     wins = np.array(details["wins"])[:, :_CLASSES_SHOWN]
     names = [name[:16] for name in details["classes"][:_CLASSES_SHOWN]]
     winners, axes = new_plot("class", "member")
@@ -48,7 +48,11 @@ def _members(details: dict[str, Any]) -> dict[str, Figure]:
     axes.set_xticks(range(len(names)), names, rotation=90)
     axes.set_yticks(range(len(wins)))
     winners.colorbar(shares, label="share of the class's images")
-    figures = {"Which member is surest of the right class": winners}
+    return {"Which member is surest of the right class": winners}
+
+
+def _members(details: dict[str, Any]) -> dict[str, Figure]:
+    figures = _winners(details) if "wins" in details else {}
     if pairs := details.get("agreement"):  # a stored run of release 0.1 has none
         figure, axes = new_plot("member", "member")
         figure.colorbar(axes.imshow(pairs, vmax=1), label="share of images given the same class")
@@ -68,10 +72,16 @@ def pictures(details: dict[str, Any]) -> dict[str, Figure]:
     return figures | (_members(ours) if len(details) > 1 else {})
 
 
-def findings(details: dict[str, Any]) -> Findings:
-    if "confusions" not in details:
-        return Findings()
+def _by_label(details: dict[str, Any]) -> list[list[str]]:
+    columns = ["AP", "precision", "recall", "F1", "threshold"]
+    rows = [
+        [name, f"{own['images']:,}", *(f"{own[key]:.3f}" for key in columns)]
+        for name, own in sorted(details["labels"].items(), key=lambda item: item[1]["AP"])
+    ]
+    return [["label", "images", *columns], *rows]
 
+
+def _by_class(details: dict[str, Any]) -> list[list[str]]:
     def ratio(part: float, whole: float) -> str:
         return f"{part / whole:.3f}" if whole else ""
 
@@ -86,6 +96,12 @@ def findings(details: dict[str, Any]) -> Findings:
         for name, images, said, right in zip(details["classes"], *_totals(details), strict=True)
     ]
     rows.sort(key=lambda row: row[-1] or "9")
+    return [["class", "images", "precision", "recall", "F1"], *rows]
+
+
+def findings(details: dict[str, Any]) -> Findings:
+    if "mistakes" not in details:
+        return Findings()
     caption = "{label}, taken for {predicted} ({score:.0%})"
     mistakes = [(each["path"], caption.format(**each)) for each in details["mistakes"]]
-    return Findings([["class", "images", "precision", "recall", "F1"], *rows], mistakes)
+    return Findings((_by_label if "labels" in details else _by_class)(details), mistakes)

@@ -11,7 +11,9 @@ from ensemble_plugins.classification.ensemble.folding import extract_branch, wra
 from ensemble_plugins.classification.ensemble.head import head_of, is_ensemble, member_outputs
 from ensemble_plugins.classification.ensemble.taps import classifier_layers, model_name, own_layer
 from ensemble_plugins.classification.runner.checkpoints import load_model, load_trained
+from ensemble_plugins.classification.runner.multi_label import fit_thresholds
 from ensemble_plugins.core.calibration import fit_temperature
+from ensemble_plugins.core.multi_label import as_single_label
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.config.editing import overridden
 from ensemble_plugins.engine.config.stored import described
@@ -73,10 +75,16 @@ def _divide_logits(network: Any, temperature: float, input_size: tuple[int, ...]
 
 @torch.no_grad()
 def calibrate(checkpoint: Checkpoint, given: float | list[Any]) -> Checkpoint:
+    fitted = {}
     if not isinstance(given, float):
         logits, _, labels = map(torch.stack, zip(*(sample["row"] for sample in given), strict=True))
-        given = fit_temperature(logits, labels)
+        given = fit_temperature(*as_single_label(logits, labels))
+        if checkpoint.multi_label:
+            thresholds = fit_thresholds(logits / given, labels)
+            fitted["thresholds"] = dict(zip(checkpoint.classes, thresholds, strict=True))
     trained = load_trained(checkpoint)
     _divide_logits(trained.network, given, trained.data_config["input_size"])
     content = {**checkpoint.content, "state_dict": _weights(trained.network)}
-    return replace(checkpoint, content=content).with_meta(calibration={"temperature": given})
+    return replace(checkpoint, content=content).with_meta(
+        calibration={"temperature": given, **fitted}
+    )

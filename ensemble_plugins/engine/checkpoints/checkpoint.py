@@ -84,6 +84,11 @@ class Checkpoint:
     def classes(self) -> list[str]:
         return list(self.meta.get("dataset_meta", {}).get("classes", ()))
 
+    @property
+    def multi_label(self) -> bool:
+        """Whether a classifier's outputs are sigmoids. Bare weights are so only if declared."""
+        return bool(self.meta.get("multi_label") or self.config.get("model", {}).get("multi_label"))
+
     @cached_property
     def config(self) -> dict[str, Any]:
         """The training config. Empty unless mmengine's Runner wrote the checkpoint."""

@@ -50,7 +50,8 @@ def _check_loaders(loaders: dict[str, Any]) -> tuple[Digests, list[str]]:
         for node in nested_dicts(loader["dataset"]):
             listing = Path(node.get("data_root") or "", node.get("ann_file") or "")
             images.update(bytes.fromhex(file_digest(listing) if listing.is_file() else ""))
-        labels = getattr(dataset, "labels", None)
+        has_several = getattr(dataset, "multi_label", False)
+        labels = None if has_several else getattr(dataset, "labels", None)
         classes = set(labels or getattr(dataset, "metainfo", {}).get("classes", ()))
         images.update(repr((name, labels)).encode())
         inner = [dataset] if paths else [*map(build_listing, listings(loader["dataset"]))]
@@ -58,7 +59,11 @@ def _check_loaders(loaders: dict[str, Any]) -> tuple[Digests, list[str]]:
         hidden = [] if paths else [path for each in inner for path in image_paths(each)]
         if hidden := hidden + getattr(dataset, "backgrounds", []):
             records.append(_content(hidden))
-        lines.append(f"{name}: {len(paths) or len(dataset):,} images of {len(classes):,} classes")
+        held = f"of {len(classes):,} classes"
+        if has_several:
+            none = sum(not sample.labels for sample in dataset.samples)
+            held = f"with any of {len(classes):,} labels" + f", {none:,} with none" * bool(none)
+        lines.append(f"{name}: {len(paths) or len(dataset):,} images {held}")
         skipped |= dict.fromkeys(getattr(dataset, "skipped", ()))
     read = hashlib.sha256(b"".join(records)).hexdigest() if all(records) else ""
     return Digests(images.hexdigest(), read), [*lines, *skipped]

@@ -1,6 +1,7 @@
 """Labelled images for the Runner: what classification and retrieval share."""
 
 import random
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -41,9 +42,17 @@ def image_transform(
     return transforms.Compose(image_steps(size, crop_share, augment, interpolation, crop_mode)[:2])
 
 
+def _ticks(sample: Sample, index: dict[str, int]) -> Sequence[int]:
+    row = array("b", bytes(len(index)))
+    for name in sample.names:
+        row[index[name]] = 1
+    return row
+
+
 class LabelledImages(Dataset):
     """Samples as ``inputs`` and ``data_samples``, the two things a Runner's model is given.
 
+    ``labels`` has a class number for each image or, if ``multi_label``, a row of 0 and 1.
     ``bootstrap`` is a seed with which to draw as many samples again, with replacement.
     docs/formats.md explains ``crop_mode`` and ``levels``.
     """
@@ -68,13 +77,16 @@ class LabelledImages(Dataset):
         if bootstrap is not None:
             samples = random.Random(bootstrap).choices(samples, k=len(samples))
         index = {name: number for number, name in enumerate(classes)}
-        if unknown := [sample for sample in samples if sample.label not in index]:
+        if unknown := [(s.path, name) for s in samples for name in s.names if name not in index]:
             raise ValueError(
-                f"{unknown[0].path} has the class {unknown[0].label!r}, which the training "
+                f"{unknown[0][0]} has the class {unknown[0][1]!r}, which the training "
                 "images lack: correct its name, or add training images of it"
             )
         self.samples = samples
-        self.labels = [index[sample.label] for sample in samples]
+        self.multi_label = any(sample.labels is not None for sample in samples)
+        self.labels: list[Any] = [
+            _ticks(sample, index) if self.multi_label else index[sample.label] for sample in samples
+        ]
         cameras = sorted({sample.camera for sample in samples} - {""})
         self._cameras = {name: number for number, name in enumerate(cameras)}
         self.metainfo = {"classes": list(classes)}
@@ -94,7 +106,8 @@ class LabelledImages(Dataset):
     def add_unlabelled(self, paths: Sequence[Path]) -> None:
         """Append images with the label -1, which teachers will label."""
         self.samples = [*self.samples, *(Sample(path, "") for path in paths)]
-        self.labels += [-1] * len(paths)
+        label = array("b", [-1] * len(self.metainfo["classes"])) if self.multi_label else -1
+        self.labels += [label] * len(paths)
 
     def keep_sample(self, count: int) -> None:
         """Keep only ``count`` images, spread over the classes."""
@@ -139,8 +152,9 @@ class LabelledImages(Dataset):
             yield from in_threads(partial(self._read, plain=True), chunk)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        sample = self.samples[index]
-        facts = {"label": self.labels[index], "index": index, "path": str(sample.path)}
+        sample, label = self.samples[index], self.labels[index]
+        label = torch.tensor(label, dtype=torch.float32) if self.multi_label else label
+        facts = {"label": label, "index": index, "path": str(sample.path)}
         facts |= {"query": sample.query, "gallery": sample.gallery}
         facts["camera"] = self._cameras.get(sample.camera, -1 - index)  # or else one of its own
         return {"inputs": self.inputs(index), "data_samples": facts}

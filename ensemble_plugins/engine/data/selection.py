@@ -13,7 +13,10 @@ from ensemble_plugins.engine.config.editing import loader_nodes
 from ensemble_plugins.io.labels.tables import parse_columns
 
 Settings = dict[str, Any]
-READING = ("class_folders", "columns", "images", "layout", "format", "test_share", "stable_splits")
+READING = (
+    *("class_folders", "columns", "images", "multi_label", "layout", "format"),
+    *("test_share", "stable_splits"),
+)
 """How a folder is read and cut. Two data sets that differ in one may share images."""
 SELECTION = ("data_root", "split", "classes", "leave_out", *READING)
 
@@ -55,8 +58,14 @@ def set_reading(
     classes: str | None = None,
     columns: str | Mapping[str, str] | None = None,
     images: str | Path | None = None,
+    multi_label: bool | None = None,
 ) -> None:
-    """Apply ``--classes``, ``--columns`` and ``--images``."""
+    """Apply ``--classes``, ``--columns``, ``--images`` and ``--multi-label``."""
+    if multi_label is not None:
+        if not (datasets := list(datasets_taking(config, "multi_label"))):
+            raise ValueError("--multi-label and --no-multi-label are for a classifier's images")
+        for dataset in datasets:
+            dataset["multi_label"] = multi_label
     for flag, keyword, value in (
         ("--classes", "class_folders", classes),
         ("--columns", "columns", columns and parse_columns(columns)),

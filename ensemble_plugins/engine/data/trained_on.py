@@ -72,7 +72,7 @@ def read_as_trained(config: Config, trained: Checkpoint) -> None:
     """Have the config read and cut its data as the training did, unless it says otherwise."""
     stored, tested = _stored_dataset(trained), config.test_dataloader.dataset
     read_alike(config)
-    keys = ["class_folders", "test_share", "stable_splits"]
+    keys = ["class_folders", "multi_label", "test_share", "stable_splits"]
     keys += ["columns", "images"] * (stored.get("data_root") == tested.get("data_root"))
     set_default(config, **{k: stored[k] for k in keys if stored.get(k) or stored.get(k) is False})
     if is_earlier(trained):

@@ -21,7 +21,8 @@ from ensemble_plugins.io.digests import file_digest
 from ensemble_plugins.io.formats import JOBS, is_bare_embedder
 from ensemble_plugins.io.images import read_image
 
-FORMAT_VERSION = 1
+FORMAT_VERSION, MULTI_LABEL_VERSION = 1, 2
+"""A reader of version 1 would put a multi-label classifier's outputs through a softmax."""
 TOLERANCE = 1e-4
 DESCRIPTION = "export.json"
 _WEIGHTS = ("model.safetensors", "model.pth", "model.pt2")
@@ -115,10 +116,11 @@ def read_description(folder: Path) -> dict[str, Any]:
         digests = dict(description.get("sha256", {}))
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged ({error}): export again") from None
-    if version != FORMAT_VERSION or job not in JOBS:
+    known = MULTI_LABEL_VERSION if description.get("multi_label") else FORMAT_VERSION
+    if version != known or job not in JOBS:
         raise ValueError(
             f"{folder} is a {job} export of format version {version!r}, and this release reads "
-            f"version {FORMAT_VERSION}: upgrade ensemble-plugins"
+            f"version {known}: upgrade ensemble-plugins"
         )
     for name in digests.keys() & _WEIGHTS:
         if not (folder / name).is_file() or file_digest(folder / name) != digests[name]:
@@ -161,6 +163,8 @@ def export(
             "sha256": {path.name: file_digest(path) for path in files if path.name in _WEIGHTS},
             "largest_difference": differences,
         }
+        if checkpoint.multi_label:
+            description |= {"format_version": MULTI_LABEL_VERSION, "multi_label": True}
         write_json(scratch / DESCRIPTION, description)
         differences |= _image_difference(job, checkpoint, scratch)
         _require_close(differences, checkpoint)

@@ -20,7 +20,7 @@ def new_plot(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
 
 
 def draw_prediction(record: dict[str, Any], path: Path) -> None:
-    """Draw a ``predict`` record, which holds either one label or a list of detections."""
+    """Draw a ``predict`` record, which holds one label, several, or a list of detections."""
     image = read_for_display(Path(record["path"]))
     zoom = max(1, 256 // max(image.size))
     image = image.resize((image.width * zoom, image.height * zoom))
@@ -30,7 +30,10 @@ def draw_prediction(record: dict[str, Any], path: Path) -> None:
         box = [zoom * value for value in item.get("box", (2, 2))]
         if "box" in item:
             canvas.rectangle(box, outline="lime", width=2)
-        text = f"{item['label'] or '?'} {item['score']:.2f}"
+        if "labels" in item:
+            text = "\n".join(f"{name} {item['scores'][name]:.2f}" for name in item["labels"])
+        else:
+            text = f"{item['label'] or '?'} {item['score']:.2f}"
         canvas.text((box[0], box[1]), text, "white", font, stroke_width=2, stroke_fill="black")
     with staged(path) as scratch:
         image.save(scratch)

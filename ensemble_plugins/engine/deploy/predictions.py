@@ -1,6 +1,8 @@
 """What a job's predictor says of one image, and what a user is shown of it.
 
 A classifier gives ``log_scores`` by class, a detector ``detections``, an embedder a ``vector``.
+With several labels an image, a classifier gives ``scores`` by label, and their ``thresholds``.
+An image that could not be read has an ``error``.
 """
 
 import heapq
@@ -24,6 +26,16 @@ def _by_score(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return sorted(items, key=lambda item: -item["score"])
 
 
+def _with_labels(
+    record: dict[str, Any], top_k: int | None, threshold: float | None
+) -> dict[str, Any]:
+    scores = record["scores"]
+    least = dict(zip(scores, record["thresholds"], strict=True))
+    best = sorted(scores, key=lambda label: -scores[label])[:top_k]
+    labels = [n for n in best if scores[n] >= (least[n] if threshold is None else threshold)]
+    return {"labels": labels, "scores": scores}
+
+
 def shortlisted(
     record: dict[str, Any], top_k: int | None, threshold: float | None
 ) -> dict[str, Any]:
@@ -32,6 +44,8 @@ def shortlisted(
     if "detections" in record:
         found = record["detections"] if top_k is None else _by_score(record["detections"])[:top_k]
         return {**record, "detections": [item for item in found if item["score"] >= least]}
+    if "scores" in record:
+        return _with_labels(record, top_k, threshold)
     if "log_scores" not in record:
         return record
     best = heapq.nlargest(top_k or 1, record["log_scores"].items(), key=lambda item: item[1])
@@ -67,6 +81,7 @@ def record_difference(ours: dict[str, Any], theirs: dict[str, Any]) -> float:
         return max((_box_gap(box, b) for a, b in pairs for box in a[:_BOXES_COMPARED]), default=0.0)
     if "vector" in ours:
         return _gap(ours["vector"], theirs["vector"])
-    if list(ours["log_scores"]) != list(theirs["log_scores"]):
+    key = "scores" if "scores" in ours else "log_scores"
+    if [*ours[key]] != [*theirs.get(key, ())] or ours.get("thresholds") != theirs.get("thresholds"):
         return math.inf
-    return _gap(*([*record["log_scores"].values()] for record in (ours, theirs)))
+    return _gap(*([*record[key].values()] for record in (ours, theirs)))

@@ -27,6 +27,16 @@ def _halves(samples: list[Sample], is_held: list[bool]) -> Halves:
     return list(compress(samples, (not held for held in is_held))), list(compress(samples, is_held))
 
 
+def _with_rare_labels(held: set[str], strata: list[set[str]]) -> set[str]:
+    """Hold out a group for each label that lost its own to another, where no label is left bare."""
+    for stratum in (stratum for stratum in strata if not stratum & held):
+        for group in sorted(stratum):
+            if all(len(other - held) > 1 for other in strata if group in other):
+                held.add(group)
+                break
+    return held
+
+
 def cut_images(samples: list[Sample], part: str, share: float) -> Halves:
     """Hold out about ``share`` of each class. A group, or a set of near copies, stays together."""
     if not share:
@@ -34,12 +44,16 @@ def cut_images(samples: list[Sample], part: str, share: float) -> Halves:
     groups: dict[Path, str] = {}
     loose = [sample for sample in samples if not sample.group]
     inspect_images([sample.path for sample in loose])  # under one progress bar
-    for members in _by_class(loose).values():
+    has_several = any(sample.labels is not None for sample in samples)
+    for members in [sorted(loose)] if has_several else _by_class(loose).values():
         paths = [sample.path for sample in members]
         groups |= dict(zip(paths, content_groups(paths), strict=True))
     samples = [sample._replace(group=sample.group or groups[sample.path]) for sample in samples]
-    strata = strata_of([s.label for s in samples], [s.group for s in samples])
+    pairs = [(name, sample.group) for sample in samples for name in sample.names or ("",)]
+    strata = strata_of([name for name, _ in pairs], [group for _, group in pairs])
     held = held_out_groups(part, strata, share)
+    if has_several:
+        held = _with_rare_labels(held, strata)
     return _halves(samples, [sample.group in held for sample in samples])
 
 

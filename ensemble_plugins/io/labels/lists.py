@@ -6,13 +6,10 @@ from collections import defaultdict
 from pathlib import Path
 
 from ensemble_plugins.io.images import EXTENSIONS
-from ensemble_plugins.io.labels.tables import (
-    Columns,
-    Entry,
-    find_header,
-    read_table,
-    refuse_lists_of_labels,
-)
+from ensemble_plugins.io.labels import tables
+from ensemble_plugins.io.labels.entries import Entry
+from ensemble_plugins.io.labels.indicators import as_vectors
+from ensemble_plugins.io.labels.tables import Columns, Table
 from ensemble_plugins.io.rows import Row, read_text
 from ensemble_plugins.io.split_names import split_named
 
@@ -57,14 +54,16 @@ def _could_be_columns(rows: list[list[str]]) -> bool:
     return all(map(split_named, before)) or (len(after) > 1 and varies and (recurs or are_numbers))
 
 
-def _without_header(path: Path, text: str, columns: Columns, skipped: list[str]) -> list[Entry]:
+def _without_header(
+    path: Path, text: str, columns: Columns, skipped: list[str], *, has_several: bool
+) -> list[Entry]:
     named, rows, spaced = [], [], False
     start = _first_row(path, text).line
     for number, line in enumerate(text.split("\n")[start - 1 :], start):
         row = Row(path, number, line.strip(" "))
         if not row.text.strip(",; \t"):
             continue
-        if not (match := _LIST_ROW.fullmatch(row.text.lstrip())):
+        if not (match := _LIST_ROW.fullmatch(row.text.lstrip() + " " * has_several)):
             raise row.error("an image's path and then its label")
         _, image, delimiter, rest = match.groups()
         cells = next(csv.reader([rest], delimiter=delimiter or " ", skipinitialspace=True), [])
@@ -77,37 +76,69 @@ def _without_header(path: Path, text: str, columns: Columns, skipped: list[str])
     labelled = [cells for cells in rows if cells]
     place = _split_column(path, labelled) if labelled and columns.get("split") != "" else None
     parts = [cells.pop(place) if cells and place is not None else "" for cells in rows]
+    entries = [
+        Entry(row, image, "", split_named(part) or "")
+        for (row, image), part in zip(named, parts, strict=True)
+    ]
+    if vectors := as_vectors([(row, cells) for (row, _), cells in zip(named, rows, strict=True)]):
+        return [entry._replace(labels=own) for entry, own in zip(entries, vectors, strict=True)]
+    if has_several:
+        cells_of = zip(entries, rows, strict=True)
+        return [e._replace(label=(" " if spaced else ";").join(cells)) for e, cells in cells_of]
     if spaced and not all(word.isdecimal() for cells in labelled for word in cells):
         if _could_be_columns(labelled):
             raise named[0][0].error(
-                "a comma between the columns, since these words could be one label or several"
+                "a comma between the columns, or the flag --multi-label, since these words could "
+                "be one label or several"
             )
         rows = [[" ".join(cells)] if cells else [] for cells in rows]
     width = next((len(cells) for cells in rows if cells), 0)
     if width > 1:
         skipped.append(f"the columns of {path} after the label")
-    entries = []
-    for (row, image), cells, part in zip(named, rows, parts, strict=True):
+    for (row, _), cells, part in zip(named, rows, parts, strict=True):
         if cells and len(cells) != width:
-            raise row.error(f"{width + 1 + bool(part)} columns, as in the first row")
-        entries.append(Entry(row, image, cells[0] if cells else "", split_named(part) or ""))
-    refuse_lists_of_labels(entries)
-    return entries
+            count = width + 1 + bool(part)
+            raise row.error(f"{count} columns as in the first row, or the flag --multi-label")
+    return [e._replace(label="".join(cells[:1])) for e, cells in zip(entries, rows, strict=True)]
 
 
-def has_labels(path: Path, columns: Columns) -> bool:
-    """Whether a text file starts as a list of labelled images does."""
+def _labelled_table(path: Path, text: str, columns: Columns) -> Table | None:
+    if path.suffix.lower() == ".jsonl":
+        table = tables.json_table(path)
+    elif header := tables.find_header(text, columns):
+        table = tables.csv_table(path, text, header)
+    else:
+        return None
+    return table if tables.holds_labels(table, columns) else None
+
+
+def has_labels(path: Path, columns: Columns, *, plainly: bool = False) -> bool:
+    """Whether a text file is a list of labelled images.
+
+    ``plainly`` asks for more than 0/1 columns or tags, which could be facts of any other kind.
+    """
     text = read_text(path)
-    return bool(find_header(text, columns) or _LIST_ROW.fullmatch(_first_row(path, text).text))
+    if _LIST_ROW.fullmatch(_first_row(path, text).text) and path.suffix.lower() != ".jsonl":
+        return True
+    if (header := tables.find_header(text, columns)) and tables.names_labels(header.cells, columns):
+        return True
+    try:
+        table = _labelled_table(path, text, columns)
+    except ValueError:  # it is refused if it turns out to be needed
+        return False
+    return table is not None and (not plainly or tables.names_labels(table.header.cells, columns))
 
 
-def read_list(path: Path, columns: Columns, skipped: list[str]) -> list[Entry]:
+def read_list(
+    path: Path, columns: Columns, skipped: list[str], *, has_several: bool = False
+) -> list[Entry]:
+    """With ``has_several``, all that follows the path in a list with no header is labels."""
     text = read_text(path)
-    if header := find_header(text, columns):
-        return read_table(path, text, header, columns)
+    if table := _labelled_table(path, text, columns):
+        return tables.read_table(table, columns, skipped)
     first = _first_row(path, text)
     if wanted := [f"{role}={header}" for role, header in columns.items() if header]:
         raise first.error(f"a header with a path and a label, given --columns {','.join(wanted)}")
-    if not _LIST_ROW.fullmatch(first.text):
+    if not _LIST_ROW.fullmatch(first.text + " " * has_several) or path.suffix.lower() == ".jsonl":
         raise first.error(_EXPECTED_FIRST)
-    return _without_header(path, text, columns, skipped)
+    return _without_header(path, text, columns, skipped, has_several=has_several)

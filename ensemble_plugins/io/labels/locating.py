@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ensemble_plugins.io.images import is_image, require_folder, walk_files
-from ensemble_plugins.io.labels.tables import Entry
+from ensemble_plugins.io.labels.entries import Entry
 from ensemble_plugins.io.split_names import split_named
 
 

@@ -1,18 +1,20 @@
-"""Images with one label each: a folder per class, or a list of paths and labels."""
+"""Labelled images: a folder per class, or a list of paths and labels."""
 
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from ensemble_plugins.io.images import file_identity, find_images, is_hidden, such_as
+from ensemble_plugins.io.labels.entries import Entry
+from ensemble_plugins.io.labels.label_sets import MultiLabel, with_labels
 from ensemble_plugins.io.labels.lists import read_list
 from ensemble_plugins.io.labels.locating import locate_images
 from ensemble_plugins.io.labels.reidentification import JUNK, identity_and_camera
-from ensemble_plugins.io.labels.tables import Columns, several_labels
+from ensemble_plugins.io.labels.tables import Columns
 from ensemble_plugins.io.spelling import merged_spellings, one_spelling
-from ensemble_plugins.io.split_names import part_named
+from ensemble_plugins.io.split_names import part_named, split_named
 
 CLASS_FOLDERS = ("top", "leaf")
 
@@ -28,6 +30,16 @@ class Sample(NamedTuple):
     """The images of a group, such as the photos of one object, stay in one split."""
     camera: str = ""
     """In a retrieval test, a match from the query's own camera does not count."""
+    labels: tuple[str, ...] | None = None
+    """In multi-label data, the image's sorted labels. ``label`` then only describes them."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.label,) if self.labels is None else self.labels
+
+    def with_labels(self, labels: Iterable[str]) -> "Sample":
+        names = tuple(sorted(set(labels)))
+        return self._replace(label=repr(list(names)), labels=names)
 
 
 Parts = dict[str, list[Sample]]
@@ -42,6 +54,8 @@ class Reading:
     columns: Columns = field(default_factory=dict)
     images: Path | None = None
     skipped: list[str] = field(default_factory=list)
+    multi_label: MultiLabel = "never"
+    known: Collection[str] = ()
     unlabelled: list[Sample] = field(default_factory=list)
 
 
@@ -51,53 +65,82 @@ def _label(text: str) -> str:
 
 
 def class_names(samples: Iterable[Sample]) -> list[str]:
-    return sorted({sample.label for sample in samples})
+    return sorted({name for sample in samples for name in sample.names})
 
 
 def read_labelled(source: Path, classes: str | None = None) -> list[Sample]:
     """Read a list or a folder per class, without looking for splits as ``read_parts`` does."""
-    parts = spelled_alike(read_samples(source, Reading(classes)))
+    parts = spelled_alike(read_samples({"train": source}, Reading(classes)), [])
     return each_file_once([sample for part in parts.values() for sample in part], {}, [])
 
 
-def read_samples(source: Path, reading: Reading, part: str = "train") -> Parts:
-    """Return a sample for every path, in ``part`` unless its row names another."""
+def read_samples(sources: Mapping[str, Path], reading: Reading) -> Parts:
+    """Return a sample for every path, in the part of its source unless its row names another."""
     if reading.classes not in (None, *CLASS_FOLDERS):
         choices = ", ".join(CLASS_FOLDERS)
         raise ValueError(f"unknown --classes {reading.classes!r}: choose from {choices}")
-    if source.is_file():
-        parts = _read_listed(source, reading, part)
-    else:
-        parts = {part: _read_folders(source, reading)}
-    if junk := [s.path for own in parts.values() for s in own if s.camera and s.label == JUNK]:
+    parts = _read_listed({part: path for part, path in sources.items() if path.is_file()}, reading)
+    for part, source in sources.items():
+        own = [] if source.is_file() else _read_folders(source, reading)
+        parts[part] = parts.get(part, []) + own
+        if not (any(parts.values()) if source.is_file() else own):
+            raise ValueError(
+                f"{source} holds no labelled images: "
+                "give a folder of images per class, or a file that lists paths and labels"
+                + "".join(f". Skipped {line}" for line in reading.skipped[:3])
+            )
+    samples = [sample for own in parts.values() for sample in own]
+    if junk := [sample.path for sample in samples if sample.camera and sample.label == JUNK]:
         reading.skipped.append(such_as(f"junk, whose identity is {JUNK}", junk))
         parts = {name: [s for s in own if s.label != JUNK] for name, own in parts.items()}
-    if not any(parts.values()) and (part == "train" or source.is_dir()):
-        raise ValueError(
-            f"{source} holds no labelled images: "
-            "give a folder of images per class, or a file that lists paths and labels"
-            + "".join(f". Skipped {line}" for line in reading.skipped[:3])
-        )
-    return parts
+    if reading.multi_label is True or any(sample.labels is not None for sample in samples):
+        parts = {name: [s.with_labels(s.names) for s in own] for name, own in parts.items()}
+    return {name: own for name, own in parts.items() if own}
 
 
-def _read_listed(source: Path, reading: Reading, part: str) -> Parts:
-    entries = read_list(source, reading.columns, reading.skipped)
+def _parts_by_place(entries: list[Entry], paths: list[Path], folder: Path) -> list[Entry]:
+    """Give the rows the splits of the folders that their images lie in, where all do."""
+    places = [path.parent.parts[len(folder.parts) :] for path in paths]
+    named = {name: split_named(name) for name in {name for own in places for name in own}}
+    parts = [next(filter(None, map(named.get, own)), "") for own in places]
+    is_class = any(
+        e.label in own and named[e.label] for e, own in zip(entries, places, strict=True)
+    )
+    if is_class or not {"train"} < set(parts) or "" in parts or any(e.part for e in entries):
+        return entries
+    return [entry._replace(part=part) for entry, part in zip(entries, parts, strict=True)]
+
+
+def _read_listed(sources: Mapping[str, Path], reading: Reading) -> Parts:
+    entries: list[Entry] = []
+    paths: list[Path] = []
+    for source in sources.values():
+        has_several, folder = reading.multi_label is True, reading.images or source.parent
+        own = read_list(source, reading.columns, reading.skipped, has_several=has_several)
+        paths += (found := locate_images(own, folder))
+        if len(sources) == 1 and "split" not in reading.columns:
+            own = _parts_by_place(own, found, folder)
+        entries += own
+    entries = with_labels(entries, paths, reading.multi_label, reading.known, reading.skipped)
     parts: Parts = {}
-    labels: dict[Path, str] = {}
-    unscored: list[Sample] = []
-    paths = locate_images(entries, reading.images or source.parent)
+    unscored: list[Path] = []
+    part_of = {source: part for part, source in sources.items()}
     for entry, path in zip(entries, paths, strict=True):
         label, group, camera = map(_label, (entry.label, entry.group, entry.camera))
-        sample, own = Sample(path, label, group=group, camera=camera), entry.part or part
-        if not sample.label:
-            (reading.unlabelled if own == "train" else unscored).append(sample)
-        elif labels.setdefault(path, sample.label) != sample.label:
-            raise several_labels(entry.row, f"{labels[path]!r} and {sample.label!r}")
+        sample = Sample(path, label, group=group, camera=camera)
+        if entry.labels is not None:
+            sample = sample.with_labels(map(_label, entry.labels))
+        part = entry.part or part_of[entry.row.path]
+        if sample.label:
+            parts.setdefault(part, []).append(sample)
+        elif part == "train":
+            reading.unlabelled.append(sample)
         else:
-            parts.setdefault(own, []).append(sample)
+            unscored.append(path)
     if unscored:
-        reading.skipped.append(such_as("held-out images with no label", [s.path for s in unscored]))
+        reading.skipped.append(such_as("held-out images with no label", unscored))
+    if any(entry.labels is not None for entry in entries):  # an image has a row for each label
+        parts = {part: [*dict.fromkeys(own)] for part, own in parts.items()}
     return parts
 
 
@@ -141,19 +184,21 @@ def _read_folders(root: Path, reading: Reading) -> list[Sample]:
     ]
 
 
-def spelled_alike(parts: Parts) -> Parts:
-    """Give each class, group and camera one name in all the parts."""
+def spelled_alike(parts: Parts, unlabelled: list[Sample]) -> Parts:
+    """Give each class, group and camera one name in all the parts, and in ``unlabelled``."""
     samples = [sample for part in parts.values() for sample in part]
-    names = one_spelling({sample.label: sample.path for sample in samples})
-    groups = merged_spellings({sample.group for sample in samples})
+    names = one_spelling({name: sample.path for sample in samples for name in sample.names})
+    groups = merged_spellings({sample.group for sample in samples + unlabelled})
     cameras = merged_spellings({sample.camera for sample in samples})
-    return {
-        name: [
-            s._replace(label=names[s.label], group=groups[s.group], camera=cameras[s.camera])
-            for s in part
-        ]
-        for name, part in parts.items()
-    }
+
+    def renamed(sample: Sample) -> Sample:
+        sample = sample._replace(group=groups[sample.group], camera=cameras[sample.camera])
+        if sample.labels is None:
+            return sample._replace(label=names[sample.label])
+        return sample.with_labels(names[name] for name in sample.labels)
+
+    unlabelled[:] = [sample._replace(group=groups[sample.group]) for sample in unlabelled]
+    return {name: [*map(renamed, part)] for name, part in parts.items()}
 
 
 def each_file_once(

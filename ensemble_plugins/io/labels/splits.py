@@ -3,10 +3,13 @@
 import re
 import warnings
 from collections import defaultdict
+from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ensemble_plugins.io.images import holds_images, is_hidden, is_image, such_as
+from ensemble_plugins.io.labels.label_sets import MultiLabel
 from ensemble_plugins.io.labels.lists import has_labels
 from ensemble_plugins.io.labels.reidentification import names_identities
 from ensemble_plugins.io.labels.samples import (
@@ -21,7 +24,7 @@ from ensemble_plugins.io.labels.tables import Columns, parse_columns
 from ensemble_plugins.io.rows import read_rows
 from ensemble_plugins.io.split_names import PARTS, SIDES, split_named
 
-_TABLES = (".csv", ".tsv")
+_TABLES = (".csv", ".tsv", ".jsonl")
 
 
 def _image_folders(folder: Path) -> list[Path]:
@@ -55,7 +58,10 @@ def _listings(root: Path, reading: Reading) -> tuple[dict[str, Path], dict[str, 
     """Return the tables and the ``.txt`` lists that are named after a part and have labels."""
     files = [path for path in sorted(root.iterdir()) if path.suffix.lower() in (*_TABLES, ".txt")]
     files = _splits_among([path for path in files if path.is_file()])
-    labelled = [path for path in files if has_labels(path, reading.columns)]
+    # Beside a training table with a label column, 0/1 columns are facts of another kind.
+    training = [path for path in files if split_named(path.stem) == "train"]
+    plainly = any(has_labels(path, reading.columns, plainly=True) for path in training)
+    labelled = [path for path in files if has_labels(path, reading.columns, plainly=plainly)]
     tables = _by_part([path for path in labelled if path.suffix.lower() in _TABLES])
     lists = _by_part([path for path in labelled if path.suffix.lower() == ".txt"])
     for path in (path for path in files if path not in labelled):
@@ -77,19 +83,27 @@ def _only_names_images(path: Path, training: Path | None) -> bool:
     return len(ours) < 2 or ours < theirs
 
 
+def _tables_in(folder: Path, reading: Reading, *, plainly: bool = False) -> list[Path]:
+    files = [path for path in sorted(folder.iterdir()) if path.suffix.lower() in _TABLES]
+    files = [path for path in files if not is_hidden(path.name) and path.is_file()]
+    return [path for path in files if has_labels(path, reading.columns, plainly=plainly)]
+
+
+def _labels_itself(folder: Path, reading: Reading) -> bool:
+    return bool(_image_folders(folder) or names_identities(folder) or _tables_in(folder, reading))
+
+
 def _find_parts(root: Path, reading: Reading) -> dict[str, Path]:
     """Return the folder or list of each part, or nothing if the folders of ``root`` are classes."""
     folders, skipped = _image_folders(root), reading.skipped
     named = _splits_among(folders)
     others = [path for path in folders if path not in named]
     tables, lists = _listings(root, reading)
-    nested = _by_part(
-        [path for path in map(_unpacked, named) if _image_folders(path) or names_identities(path)]
-    )
+    nested = _by_part([path for path in map(_unpacked, named) if _labels_itself(path, reading)])
     found = lists | nested | tables
 
     if "train" not in found:
-        if named and not others:
+        if named and not others and not _tables_in(root, reading):
             names = " and ".join(path.name for path in named)
             raise ValueError(
                 f"{root} holds {names}, but no labelled training images: "
@@ -123,26 +137,31 @@ def _find_parts(root: Path, reading: Reading) -> dict[str, Path]:
     if in_folders:
         strays = others + [path for path in sorted(root.iterdir()) if is_image(path)][:1]
         skipped += [f"{path}, which is in no split" for path in strays]
-    return found
+    return {
+        part: _table_or_folders(path, reading) if path.is_dir() else path
+        for part, path in found.items()
+    }
 
 
 def _table_or_folders(root: Path, reading: Reading) -> Path:
-    """Return what labels a folder with no splits. A table in it must not be passed over."""
-    files = [path for path in sorted(root.iterdir()) if path.suffix.lower() in _TABLES]
-    tables = [
-        p for p in files if not is_hidden(p.name) and p.is_file() and has_labels(p, reading.columns)
-    ]
+    """Return what labels a split, or a folder with none. A table in it must not be passed over."""
+    folders = _image_folders(root)
     is_described = reading.images or any(reading.columns.values())
-    if len(tables) == 1 and (is_described or len(_image_folders(root)) < 2) and not reading.classes:
+    may_be_classes = len(folders) > 1 and len(_splits_among(folders)) < len(folders)
+    tables = _tables_in(root, reading, plainly=may_be_classes and not is_described)
+    if len(tables) == 1 and (is_described or not may_be_classes) and not reading.classes:
         return tables[0]
     for table in tables if not reading.classes else ():
         with suppress(FileNotFoundError):  # it is about other images
-            parts = read_samples(table, Reading(None, reading.columns, reading.images))
+            trial = replace(reading, skipped=[], unlabelled=[])
+            parts = read_samples({"train": table}, trial)
             rows = parts.get("train", ())
             if len(parts) > 1 or any(s.group or s.label not in s.path.parts for s in rows):
+                is_split = split_named(root.name) and len(tables) == 1  # --data would lose the rest
+                way = "--columns label=HEADER" if is_split else f"--data {table}"
                 raise ValueError(
                     f"{root} could be labelled by its folders or by {table.name}, which says more "
-                    f"or disagrees: pass --data {table} for the table, or --classes top"
+                    f"or disagrees: pass {way} for the table, or --classes top"
                 )
     return root
 
@@ -204,6 +223,8 @@ def read_parts(
     columns: str | Columns | None = None,
     images: str | Path | None = None,
     unlabelled: list[Sample] | None = None,
+    multi_label: MultiLabel = "never",
+    known: Collection[str] = (),
 ) -> Parts:
     """Read ``train``, and the ``val`` and ``test`` that ``root`` has as folders, lists or rows.
 
@@ -218,22 +239,25 @@ def read_parts(
         columns: the headers of a table's columns, where they are not the usual ones.
         images: the folder of a table's images, if they are not beside it.
         unlabelled: gains the training rows that have an empty label.
+        multi_label: whether an image may have several labels, or None to tell from the rows.
+        known: names that hold a separator, but are one label.
     """
     skipped = [] if skipped is None else skipped
-    reading = Reading(classes, parse_columns(columns), Path(images) if images else None, skipped)
+    folder = Path(images) if images else None
+    reading = Reading(classes, parse_columns(columns), folder, skipped, multi_label, known)
     found = {"train": root}
     if root.is_dir():
         found = _find_parts(root, reading) or {"train": _table_or_folders(root, reading)}
     if (images or any(reading.columns.values())) and not any(map(Path.is_file, found.values())):
         raise ValueError(f"--columns and --images are for a table: give it as --data, not {root}")
     read: Parts = {part: [] for part in (*PARTS, *SIDES)}
-    for part in (part for part in read if part in found):
-        for name, samples in read_samples(found[part], reading, part).items():
-            by_leaf = classes == "leaf" and part != "train" and found[part].is_dir()
-            read[name] += _named_as_in(read["train"], samples) if by_leaf else samples
+    read |= read_samples({part: found[part] for part in read if part in found}, reading)
+    for part, source in found.items():
+        if classes == "leaf" and part != "train" and source.is_dir():
+            read[part] = _named_as_in(read["train"], read[part])
     if not read["train"]:
         raise ValueError(f"no labelled row of {root} is in the split train: add some")
-    read, seen = spelled_alike(read), dict[object, Sample]()
+    read, seen = spelled_alike(read, reading.unlabelled), dict[object, Sample]()
     read["test"] = _with_sides(read, root)
     parts = {part: each_file_once(read[part], seen, skipped) for part in reversed(PARTS)}
     if not parts["train"]:

@@ -17,7 +17,7 @@ Labels = dict[Path, str | None]
 
 
 def is_listing(path: Path) -> bool:
-    return path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".txt")
+    return path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".txt", ".jsonl")
 
 
 @dataclass

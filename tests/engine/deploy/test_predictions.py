@@ -92,3 +92,21 @@ def test_an_embedders_export_opens_without_torchs_loader(cli, demo_run, monkeypa
         for source in (checkpoint, "export", "earlier")
     )
     np.testing.assert_allclose(found, [expected] * 2, atol=1e-5)
+
+
+@pytest.mark.parametrize("command", ["json", "csv", "search"])
+def test_a_damaged_image_gets_a_record_and_fails_the_command_at_its_end(cli, tiny, command):
+    tiny(job="retrieval" if command == "search" else "classification")
+    arguments = ["predict", "run/final.pth", "data/class0", "--format", command]
+    if command == "search":
+        cli("index", "run/final.pth", "data/class1", "index")
+        arguments = ["search", "index", "data/class0", "--draw", "drawn"]
+    damaged = Path("data/class0/0.png")
+    damaged.write_bytes(damaged.read_bytes()[:500])
+    status, out, err = cli._run(arguments)
+    lines = out.splitlines()
+    first, *rest = csv.DictReader(lines) if command == "csv" else map(json.loads, lines)
+    assert (status, len(rest), first["path"]) == (1, 11, str(damaged))
+    assert "truncated" in first["error"]
+    assert first["error"] in err
+    assert all(r.get("label", r.get("neighbours")) and not r.get("error") for r in rest)

@@ -47,7 +47,7 @@ def test_a_csv_as_people_save_it(read_csv, text):
     [
         ("photo,kind\na.png,cat", "line 1: expected a header such as path,label.*--columns"),
         ("path,label\n\na.png", "line 3: expected a path and a label"),
-        ("path,label\na.png,x\na.png,y", "line 3: one image has several labels.*own loop.*BCE"),
+        ("path,label\na.png,x\na.png,y", "line 3: one image has several labels.*Only a classifier"),
         ("a.png cat\nb c.png", "line 2: expected an image's path and then its label"),
         ("a.png,cat\nb c.png,cat,dog", "line 2: expected 2 columns"),
         ("a.png,cat\nsub/../a.png,dog", "one file with two labels"),

@@ -69,7 +69,7 @@ def test_an_image_is_found_by_its_id_or_the_end_of_its_path(read, rows, images, 
         ("1,x / 2,y", "train/1.jpg test/1.jpg test/2.jpg test/3.jpg", "missing.*'2' on line 3"),
         ("a/1.jpg,x / a/2.jpg,y", "a/1.jpg b/2.jpg", "missing.*'a/2.jpg' on line 3"),
         (r"C:\d\a\1.jpg,x / C:\d\a\2.jpg,y", "a/1.jpg b/2.jpg", "missing.* on line 3"),
-        ("1,x / 2,y / 3,x|y", "", "line 4: one image has several labels"),
+        ("1,x / 2,y / 3,x|y", "1.jpg 2.jpg 3.jpg", "line 4: one image has several labels"),
     ],
 )
 def test_a_namesake_never_stands_in_for_an_image(read, rows, images, message):

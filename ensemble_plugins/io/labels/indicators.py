@@ -1,0 +1,79 @@
+"""Labels as one 0/1 column each."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from ensemble_plugins.io.labels.entries import is_missing
+from ensemble_plugins.io.rows import Row
+
+_TRUE = re.compile(r"\+?0*1([.,]0*)?|true|yes|[tyx✓✔]|wahr|vrai", re.IGNORECASE)
+_FALSE = re.compile(r"0+([.,]0*)?|false|no|[fn]|falsch|faux", re.IGNORECASE)
+_MINUS_ONE = re.compile(r"[-\u2212]1([.,]0*)?")
+_NO_LABEL = re.compile(r"|unnamed.*|index|k?fold|is.?(train|val|valid|test)", re.IGNORECASE)
+_CHOOSE = "name the label columns, as in --columns label=FIRST:LAST or label=A+B+C"
+
+Rows = Sequence[tuple[Row, Sequence[str]]]
+
+
+def truth(cell: str) -> bool | None:
+    """Read a yes or a no, and return None for anything else."""
+    return True if _TRUE.fullmatch(cell) else False if _FALSE.fullmatch(cell) else None
+
+
+def _is_flag(cell: str) -> bool:
+    return truth(cell) is not None or bool(_MINUS_ONE.fullmatch(cell))
+
+
+def indicator_columns(headers: Mapping[int, str], rows: Sequence[Sequence[str]]) -> list[int]:
+    """Return those of the spare columns that are mostly 0 and 1, if there are several.
+
+    A column with a stray value is among them, so that it is refused and not passed over.
+    """
+    shares = {}
+    for place, header in headers.items():
+        cells = [own[place] for own in rows if own[place] and not is_missing(own[place])]
+        flags = {cell for cell in set(cells) if _is_flag(cell)}
+        is_number = any(not cell.isalpha() for cell in flags)
+        # Letters alone are as likely to be a code, such as F and M.
+        if cells and not _NO_LABEL.fullmatch(header) and (is_number or flags == set(cells)):
+            shares[place] = sum(cell in flags for cell in cells) / len(cells)
+    found = [place for place, share in shares.items() if share > 0.5]
+    return [p for p in shares if found[0] <= p <= found[-1]] if len(found) > 1 else []
+
+
+def ticked(names: Sequence[str], rows: Rows) -> list[tuple[str, ...] | None]:
+    """Return the names whose cells say yes in each row, or None for a row that says nothing.
+
+    A table that never writes 0 may write -1 or nothing in its place.
+    """
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"{rows[0][0].path} has two columns for {repeated[0]!r}: keep one")
+    values = {cell: truth(cell) for cell in {cell for _, cells in rows for cell in cells}}
+    if False not in values.values():
+        values |= dict.fromkeys([*filter(_MINUS_ONE.fullmatch, values)] or [""], False)
+    blanks = {cell for cell in values if values[cell] is None and (not cell or is_missing(cell))}
+    found: list[tuple[str, ...] | None] = []
+    for row, cells in rows:
+        said = [values[cell] for cell in cells]
+        if blanks.issuperset(cells):
+            found.append(None)
+        elif None in said:
+            name, cell = names[said.index(None)], cells[said.index(None)]
+            raise ValueError(
+                f"{row.path}, line {row.line}: expected 0 or 1 under {name!r}, found {cell!r}. "
+                f"Correct it, or {_CHOOSE}"
+            )
+        else:
+            found.append(tuple(name for name, is_set in zip(names, said, strict=True) if is_set))
+    return found
+
+
+def as_vectors(rows: Rows) -> list[tuple[str, ...] | None] | None:
+    """Read rows such as ``0 0 1 0``, whose labels are numbered from 0, if all the rows are so."""
+    filled = [cells for _, cells in rows if cells]
+    widths, words = {*map(len, filled)}, {cell for cells in filled for cell in cells}
+    if len(widths) != 1 or widths == {1} or not all(_is_flag(w) and not w.isalpha() for w in words):
+        return None
+    names = [*map(str, range(max(widths)))]
+    found = iter(ticked(names, [(row, cells) for row, cells in rows if cells]))
+    return [next(found) if cells else None for _, cells in rows]
