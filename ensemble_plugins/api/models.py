@@ -155,10 +155,13 @@ def export(
     model_kwargs: Mapping[str, Any] | None = None,
     onnx: bool = False,
     onnx_boxes: bool = False,
+    signatures: bool = True,
 ) -> dict[str, Any]:
     """Write a model that runs without this package, and return its ``export.json``.
 
     ``model``, ``labels``, ``multi_label`` and ``model_kwargs`` are as for ``load``.
+    With ``signatures=False`` the weights do not say which images they trained on, so a run that
+    starts from them may be scored on those.
     """
     from ensemble_plugins.engine.deploy.export import export
     from ensemble_plugins.engine.runner.process import left_as_it_was
@@ -170,4 +173,5 @@ def export(
             Path(checkpoint), model, labels, model_kwargs, multi_label=multi_label
         )
         job = job_named(trained.job)
-        return export(job, trained, Path(out_dir), onnx=onnx, onnx_boxes=onnx_boxes)
+        options = {"onnx": onnx, "onnx_boxes": onnx_boxes, "signatures": signatures}
+        return export(job, trained, Path(out_dir), **options)

@@ -59,11 +59,11 @@ def open_checkpoint(
         _refuse_description(path, model, model_kwargs)
     elif model:
         from ensemble_plugins.engine.checkpoints.own_model import OwnModel  # imports timm
+        from ensemble_plugins.engine.data.trained_on import record_of
 
-        own = OwnModel.read(checkpoint, model, model_kwargs or {})
-        checkpoint = job_named(
-            job or ("classification" if labels or multi_label else own.job)
-        ).from_own_model(own)
+        own, record = OwnModel.read(checkpoint, model, model_kwargs or {}), record_of(checkpoint)
+        job = job or ("classification" if labels or multi_label else own.job)
+        checkpoint = job_named(job).from_own_model(own).with_meta(**record)
         stated = ", ".join(f"{key}={value}" for key, value in own.data_config.items())
         say(f"{path} is read as {own.name} for {checkpoint.job}, with {stated}")
     elif model_kwargs:

@@ -121,7 +121,14 @@ def export(args: Namespace) -> None:
 
     with _hosts_aside():
         options = _flags(
-            args, "model", "labels", "multi_label", "model_kwargs", "onnx", "onnx_boxes"
+            args,
+            "model",
+            "labels",
+            "multi_label",
+            "model_kwargs",
+            "onnx",
+            "onnx_boxes",
+            "signatures",
         )
         description = models.export(args.checkpoint, args.out_dir, **options)
     _print_result(description, args.out_dir)

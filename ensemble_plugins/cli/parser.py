@@ -154,6 +154,12 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument("out_dir", type=Path, help="a new or empty folder")
     _add_own_model(export)
     _add_multi_label(export)
+    export.add_argument(
+        "--no-signatures",
+        dest="signatures",
+        action="store_false",
+        help="leave out the record of which images trained the model",
+    )
     onnx = export.add_mutually_exclusive_group()
     onnx.add_argument("--onnx", action="store_true", help="also write and check model.onnx")
     onnx.add_argument(

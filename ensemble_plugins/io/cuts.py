@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from ensemble_plugins.io.copies import copy_groups, signatures_of
+from ensemble_plugins.io.copies import copy_groups
+from ensemble_plugins.io.signatures import signatures_of
 
 
 def _draw(part: str, group: str) -> float:

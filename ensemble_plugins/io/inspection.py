@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import imagehash
 import numpy as np
+from PIL import Image
 
 from ensemble_plugins.io.digests import file_digest
 from ensemble_plugins.io.images import image_size, read_preview
@@ -16,7 +17,8 @@ from ensemble_plugins.io.progress import track
 from ensemble_plugins.io.remembered import recall, remember
 
 _SIDE, _HASH_SIDE = 64, 16
-_PACKED = struct.Struct("<32s2I32s12s")
+_PACKED = struct.Struct("<32s2I32s12s96s")
+_MIRRORS = ("FLIP_LEFT_RIGHT", "FLIP_TOP_BOTTOM", "ROTATE_180")
 _AT_ONCE = 256
 _BLANK = 2  # grey levels of contrast, below which a hash would describe nothing but noise
 
@@ -30,6 +32,8 @@ class ImageFacts(NamedTuple):
     """A perceptual hash of 256 bits. A blank picture has zeros."""
     colours: bytes
     """The mean red, green and blue of each quarter of the picture, which the hash ignores."""
+    mirrored: bytes
+    """The hashes of the picture mirrored from left to right, from top to bottom, and both ways."""
 
 
 _KNOWN: dict[Path, tuple[str, ImageFacts]] = {}
@@ -39,9 +43,11 @@ def inspect_image(path: Path) -> ImageFacts:
     """Decode an image, and raise an error that names it if it is damaged."""
     preview = read_preview(path, _SIDE)
     grey = preview.convert("L")
-    bits = imagehash.phash(grey, _HASH_SIDE).hash & (np.asarray(grey).std() >= _BLANK)
+    views = grey, *(grey.transpose(Image.Transpose[name]) for name in _MIRRORS)
+    bits = np.stack([imagehash.phash(view, _HASH_SIDE).hash for view in views])
+    hashes = np.packbits(bits & (np.asarray(grey).std() >= _BLANK)).tobytes()
     digest, colours = bytes.fromhex(file_digest(path)), preview.reduce(_SIDE // 2).tobytes()
-    return ImageFacts(digest, image_size(path), np.packbits(bits).tobytes(), colours)
+    return ImageFacts(digest, image_size(path), hashes[:32], colours, hashes[32:])
 
 
 def _stamp(path: Path) -> str:
@@ -53,8 +59,8 @@ def _stamp(path: Path) -> str:
 
 
 def _inspect_packed(path: Path) -> bytes:
-    digest, size, pattern, colours = inspect_image(path)
-    return _PACKED.pack(digest, *size, pattern, colours)
+    digest, size, *looks = inspect_image(path)
+    return _PACKED.pack(digest, *size, *looks)
 
 
 def _learn(stamps: dict[Path, str]) -> Iterator[Path]:

@@ -1,6 +1,7 @@
 """Reading and writing ``.pth`` files without ever running code from one."""
 
 import argparse
+import base64
 import io
 import os
 import re
@@ -16,6 +17,9 @@ import numpy as np
 import torch
 
 from ensemble_plugins.io.atomic import staged
+
+_META = "ensemble_plugins_meta"
+"""In a safetensors file's metadata, tensors that are not weights, where timm does not load them."""
 
 
 class _Skipped:
@@ -125,11 +129,19 @@ def check_archive(path: Path) -> None:
         raise ValueError(f"{path} is damaged ({error}): restore it from a copy") from error
 
 
+def _load_safetensors(path: Path) -> dict[str, Any]:
+    from safetensors import safe_open
+    from safetensors.torch import load, load_file
+
+    with safe_open(path, "pt") as file:
+        meta = (file.metadata() or {}).get(_META)
+    weights = load_file(path)
+    return {"meta": load(base64.b64decode(meta)), "state_dict": weights} if meta else weights
+
+
 def _load(path: Path, map_location: Any) -> Any:
     if path.suffix.lower() == ".safetensors":
-        from safetensors.torch import load_file
-
-        return load_file(path)
+        return _load_safetensors(path)
     with torch.serialization.safe_globals(_ALLOWED):
         return torch.load(path, map_location=map_location, weights_only=True)
 
@@ -188,3 +200,15 @@ def write_weights(path: Path, content: dict[str, Any]) -> None:
     torch.save(content, buffer := io.BytesIO())  # torch's own writer hides why a write failed
     with staged(path) as scratch:
         scratch.write_bytes(buffer.getbuffer())
+
+
+def add_meta(path: Path, meta: dict[str, torch.Tensor]) -> None:
+    """Add tensors to a file of weights, which ``read_weights`` then returns in its ``meta``."""
+    content = read_weights(path)
+    if path.suffix != ".safetensors":
+        return write_weights(path, {**content, "meta": content["meta"] | meta})
+    from safetensors.torch import save
+
+    text = base64.b64encode(save(meta)).decode()
+    with staged(path) as scratch:
+        scratch.write_bytes(save(content, {"format": "pt", _META: text}))

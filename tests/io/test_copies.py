@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ensemble_plugins.io.copies import are_copies, copy_groups, signatures_of, without_near_copies
+from ensemble_plugins.io.copies import are_copies, copy_groups, without_near_copies
+from ensemble_plugins.io.signatures import signatures_of
 
 
 def photo(seed):
@@ -32,9 +33,9 @@ def test_copies_and_near_copies_are_told_from_other_photos(save, tmp_path):
     ]
     found = are_copies(signatures_of(paths), signatures_of([first]))
     assert np.flatnonzero(found).tolist() == [0, 1]
-    assert without_near_copies(paths, [first]) == paths[3:]
+    assert without_near_copies(paths, [first]) == paths[4:]
     assert without_near_copies(paths, []) == paths
-    for near, together in (False, 2), (True, 3):
+    for near, together in (False, 2), (True, 4):
         groups = copy_groups(signatures_of(paths), near=near).tolist()
         assert groups[:together] == groups[:1] * together
         assert len(set(groups)) == len(paths) - together + 1
@@ -51,6 +52,45 @@ def test_a_fixed_cameras_pictures_and_blank_ones_are_copies_only_by_their_bytes(
     half = count // 2
     assert are_copies(signatures[: half + 1], signatures[half:]).tolist() == [False] * half + [True]
     assert without_near_copies(paths[:half], paths[half:]) == paths[:half]
+
+
+@pytest.mark.parametrize("turn", Image.Transpose)
+def test_a_turned_picture_is_a_copy_within_its_class(save, turn):
+    pictures = [photo(seed).resize((150, 101)) for seed in range(4)]
+    paths = [save(picture, f"{number}.png") for number, picture in enumerate(pictures)]
+    paths.append(save(pictures[0].transpose(turn), "turned.jpg"))
+    for labels, is_copy in [("66666", True), ("", True), ("66669", False)]:
+        signatures = signatures_of(paths, labels)
+        assert are_copies(signatures[:4], signatures[4:]).tolist() == [is_copy, *[False] * 3]
+        assert are_copies(signatures[4:], signatures[:4]).tolist() == [is_copy]
+        assert len(set(copy_groups(signatures).tolist())) == 5 - is_copy
+
+
+def test_all_that_augmentation_makes_of_a_picture_is_one_group(save):
+    paths = [
+        save(turned.point(lambda level, gain=gain: int(level * gain)), f"{seed} {n} {gain}.png")
+        for seed in range(3)
+        for n, turned in enumerate([photo(seed), *map(photo(seed).transpose, Image.Transpose)])
+        for gain in (1, 0.7)
+    ]
+    groups = copy_groups(signatures_of(paths), near=True).reshape(3, 16)
+    assert (groups == groups[:, :1]).all()
+    assert len(np.unique(groups)) == 3
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda image: image.point(lambda level: min(255, level + 10)),
+        lambda image: image.point(lambda level: int(0.6 * level)),
+        lambda image: image.crop((2, 0, 96, 96)),
+        lambda image: image.convert("L").transpose(Image.Transpose.ROTATE_90),
+    ],
+)
+def test_any_number_of_near_copies_of_held_out_images_is_left_out(save, change):
+    held_out = [save(photo(seed), f"{seed}.png") for seed in range(20)]
+    changed = [save(change(photo(seed)), f"changed {seed}.png") for seed in range(22)]
+    assert without_near_copies(changed, held_out) == changed[20:]
 
 
 def test_a_file_that_changes_is_read_again(save):

@@ -21,8 +21,9 @@ from ensemble_plugins.detection.teaching.config import (
 )
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.config.editing import nested_dicts
-from ensemble_plugins.io.copies import signatures_of, without_near_copies
+from ensemble_plugins.io.copies import without_near_copies
 from ensemble_plugins.io.images import expand_images
+from ensemble_plugins.io.signatures import CLASS, signatures_of
 
 _LARGEST_WHOLE = 1024
 
@@ -96,7 +97,7 @@ def set_unlabelled(config: Config) -> None:
         "folder": str(folder),
         "scale": scale_of(config, "test", "train") or (640, 640),
         "leave_out": sorted(os.path.relpath(path, folder) for path in set(paths) - set(kept)),
-        "digest": hashlib.sha256(signatures_of(kept).tobytes()).hexdigest()[:16],
+        "digest": hashlib.sha256(signatures_of(kept)[:, : CLASS.start].tobytes()).hexdigest()[:16],
     }
     for node in nested_dicts(config.train_dataloader):
         steps = [each for each in node.get("pipeline") or () if each["type"] != step["type"]]

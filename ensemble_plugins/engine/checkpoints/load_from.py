@@ -49,7 +49,8 @@ def _downloaded(address: str) -> Path:
     return path
 
 
-def _read(source: str) -> Checkpoint:
+def open_source(source: str) -> Checkpoint:
+    """Read a file, an export's weights or what an address holds."""
     if source.startswith(("http://", "https://")):
         return Checkpoint.read(_downloaded(source))
     path = start_file(source)
@@ -61,7 +62,7 @@ def _read(source: str) -> Checkpoint:
 
 def read_start(source: str) -> dict[str, Tensor]:
     """Return the tensors in a checkpoint, a state dict, a safetensors file or an export."""
-    weights = weights_of(_read(source).content)
+    weights = weights_of(open_source(source).content)
     if not weights:
         raise ValueError(f"{source} holds no weights: give a checkpoint or a state dict")
     if bad := non_finite(weights, allow_infinite=True):
@@ -71,7 +72,7 @@ def read_start(source: str) -> dict[str, Tensor]:
 
 def stored_config(source: str) -> dict[str, Any]:
     """Return the config that ``source`` was trained with, which is empty for bare weights."""
-    return _read(source).config
+    return open_source(source).config
 
 
 def is_built_in(config: Config, source: str) -> bool:

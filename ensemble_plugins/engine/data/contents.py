@@ -10,7 +10,8 @@ from mmengine.registry import DATASETS
 
 from ensemble_plugins.engine.data.selection import class_of
 from ensemble_plugins.engine.job import Loader
-from ensemble_plugins.io.copies import are_copies, signatures_of
+from ensemble_plugins.io.copies import are_copies
+from ensemble_plugins.io.signatures import signatures_of
 
 
 def image_paths(dataset: Any) -> list[Path]:
@@ -55,7 +56,9 @@ class Contents:
         self.datasets = [build_listing(node) for node in listings(loader["dataset"])]
         self._own = [image_paths(dataset) for dataset in self.datasets]
         self.paths = [path for paths in self._own for path in paths]
-        self.signatures = signatures_of(self.paths)
+        samples = [s for dataset in self.datasets for s in getattr(dataset, "samples", ())]
+        self._samples = samples if len(samples) == len(self.paths) else []
+        self.signatures = signatures_of(self.paths, [sample.label for sample in self._samples])
 
     @property
     def is_ours(self) -> bool:
@@ -65,8 +68,7 @@ class Contents:
     def copies_of(self, signatures: np.ndarray, *, with_groups: bool = False) -> np.ndarray:
         """Return whether each image is among these or, ``with_groups``, in a group with one."""
         found = are_copies(self.signatures, signatures)
-        groups = [s.group for dataset in self.datasets for s in getattr(dataset, "samples", ())]
-        if with_groups and len(groups) == len(found):
+        if with_groups and (groups := [sample.group for sample in self._samples]):
             touched = {group for group, is_copy in zip(groups, found, strict=True) if is_copy}
             found |= np.array([bool(group) and group in touched for group in groups], bool)
         return found

@@ -1,12 +1,12 @@
 """Keeping the images that train apart from those that are scored, by their content."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from mmengine import Config
 
-from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
-from ensemble_plugins.engine.checkpoints.load_from import start_file
+from ensemble_plugins.engine.checkpoints.load_from import open_source, start_file
 from ensemble_plugins.engine.data.contents import Contents
 from ensemble_plugins.engine.data.selection import in_scope
 from ensemble_plugins.engine.data.splits import ALL_BUT_VAL, Part, Splits, TooFewImagesError
@@ -49,18 +49,22 @@ def unseen(config: Config, part: Part, seen: np.ndarray | None, by: str, least: 
     )
 
 
+def _place(source: str) -> str:
+    return source if "://" in source else str(start_file(source))
+
+
 def source_files(config: Config) -> list[str]:
-    """Return the checkpoints that a run starts from or learns from."""
+    """Return the files and addresses of the weights that a run starts from or learns from."""
     names = [config.get("load_from"), *(config.get("teachers") or ()), *config.get("unseen_by", ())]
-    paths = [start_file(name) for name in names if name and isinstance(name, str)]
-    return list(dict.fromkeys(str(path) for path in paths if path.is_file()))
+    places = dict.fromkeys(_place(name) for name in names if name and isinstance(name, str))
+    return [place for place in places if "://" in place or Path(place).is_file()]
 
 
 def _unseen_by_sources(config: Config, splits: Splits) -> Splits:
     """What a run's start or its teachers trained on can only leave the scored images."""
     for name in source_files(config):
-        seen = trained_on(Checkpoint.read(name), config)
-        is_start = name == str(start_file(config.get("load_from") or ""))
+        seen = trained_on(open_source(name), config)
+        is_start = name == _place(config.get("load_from") or "")
         test, validation = splits.test, splits.validation
         # A teacher usually trained on the validation images. Its student has still not seen them.
         if test and (is_start or test.loader["dataset"].get("split") != "val"):

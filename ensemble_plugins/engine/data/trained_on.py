@@ -18,11 +18,13 @@ from ensemble_plugins.engine.data.selection import (
     takes,
     with_images_of,
 )
-from ensemble_plugins.io.copies import SIGNATURE_BYTES
 from ensemble_plugins.io.formats import job_of
+from ensemble_plugins.io.signatures import CLASS, SIGNATURE_BYTES
 
 KEY = "trained_on"
 """In a checkpoint's ``meta``, a tensor with the signature of each image. None means unknown."""
+_CLASSES = "trained_on_classes"
+"""The end of each signature, which stands for its class. Earlier checkpoints lack it."""
 EARLIER = "has_earlier_member"
 """In a checkpoint's ``meta``, marks a merge that has such a tensor for only some members."""
 EARLIER_READING = {"stable_splits": False, "class_folders": "top"}
@@ -30,13 +32,14 @@ EARLIER_READING = {"stable_splits": False, "class_folders": "top"}
 
 
 def joined(signatures: Iterable[np.ndarray | None]) -> np.ndarray:
-    known = [rows for rows in signatures if rows is not None]
+    known = [rows[:, :SIGNATURE_BYTES] for rows in signatures if rows is not None]
     rows = np.concatenate([np.empty((0, SIGNATURE_BYTES), np.uint8), *known])
     return np.unique(rows.view(f"V{SIGNATURE_BYTES}")).view(np.uint8).reshape(-1, SIGNATURE_BYTES)
 
 
 def as_meta(signatures: np.ndarray) -> dict[str, Any]:
-    return {KEY: torch.from_numpy(signatures.copy()), EARLIER: False}
+    looks, classes = signatures[:, : CLASS.start].copy(), signatures[:, CLASS].copy()
+    return {KEY: torch.from_numpy(looks), _CLASSES: torch.from_numpy(classes), EARLIER: False}
 
 
 class TrainedOnHook(Hook):
@@ -111,13 +114,24 @@ def _rebuilt(checkpoint: Checkpoint, config: Config) -> np.ndarray | None:
 
 
 def recorded(checkpoint: Checkpoint) -> np.ndarray | None:
-    rows = checkpoint.meta.get(KEY)
-    return None if rows is None else rows.numpy().reshape(-1, SIGNATURE_BYTES)
+    if (looks := checkpoint.meta.get(KEY)) is None:
+        return None
+    rows = np.zeros((looks.numel() // CLASS.start, SIGNATURE_BYTES), np.uint8)
+    rows[:, : CLASS.start] = looks.numpy().reshape(-1, CLASS.start)
+    if (classes := checkpoint.meta.get(_CLASSES)) is not None:
+        rows[:, CLASS] = classes.numpy()
+    return rows
+
+
+def record_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the entries of ``meta`` that must go wherever the checkpoint's weights go."""
+    rows = recorded(checkpoint)
+    return {} if rows is None else {k: v for k, v in as_meta(rows).items() if k != EARLIER}
 
 
 def imported(checkpoint: Checkpoint) -> Checkpoint:
     """Mark a checkpoint whose config is not the one that trained it."""
-    return checkpoint.with_meta(**{KEY: None})
+    return checkpoint.with_meta(**{KEY: checkpoint.meta.get(KEY)})
 
 
 def merged_meta(members: Sequence[Checkpoint]) -> dict[str, Any]:

@@ -13,6 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from ensemble_plugins import __version__
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.checkpoints.load_from import start_file
+from ensemble_plugins.engine.data.trained_on import record_of
 from ensemble_plugins.engine.deploy.portable import follow_input_device
 from ensemble_plugins.engine.deploy.predictions import record_difference
 from ensemble_plugins.engine.job import Job
@@ -20,6 +22,7 @@ from ensemble_plugins.io.atomic import require_unused, staged, to_json, write_js
 from ensemble_plugins.io.digests import file_digest
 from ensemble_plugins.io.formats import JOBS, is_bare_embedder
 from ensemble_plugins.io.images import read_image
+from ensemble_plugins.io.weights import add_meta
 
 FORMAT_VERSION, MULTI_LABEL_VERSION = 1, 2
 """A reader of version 1 would put a multi-label classifier's outputs through a softmax."""
@@ -139,7 +142,13 @@ def _require_close(differences: dict[str, float], checkpoint: Checkpoint) -> Non
 
 @torch.no_grad()
 def export(
-    job: Job, checkpoint: Checkpoint, folder: Path, *, onnx: bool, onnx_boxes: bool = False
+    job: Job,
+    checkpoint: Checkpoint,
+    folder: Path,
+    *,
+    onnx: bool,
+    onnx_boxes: bool = False,
+    signatures: bool = True,
 ) -> dict[str, Any]:
     """Write the export into ``folder``, which must be new or empty, and describe it."""
     require_unused(folder)
@@ -149,6 +158,8 @@ def export(
         scratch.mkdir()
         differences = {"host": job.export(checkpoint, scratch)}
         _require_close(differences, checkpoint)
+        if signatures and (record := record_of(checkpoint)):
+            add_meta(start_file(str(scratch)), record)
         if onnx:
             differences["onnx"] = _export_onnx(job, checkpoint, scratch / "model.onnx")
         elif onnx_boxes:

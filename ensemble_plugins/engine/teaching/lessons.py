@@ -21,9 +21,10 @@ from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.runner.hooks.teaching import teaching_settings
 from ensemble_plugins.engine.teaching.vectors import vectors_of
 from ensemble_plugins.engine.timm_job import TimmJob, timm_job
-from ensemble_plugins.io.copies import are_copies, signatures_of, without_near_copies
+from ensemble_plugins.io.copies import are_copies, without_near_copies
 from ensemble_plugins.io.images import expand_images
 from ensemble_plugins.io.progress import say
+from ensemble_plugins.io.signatures import signatures_of
 from ensemble_plugins.teachers.committee import WIDTH, Examples, fit_committee
 from ensemble_plugins.teachers.lessons import Lessons
 from ensemble_plugins.teachers.loading import LARGEST_SIDE, load_teacher, module_teacher
@@ -51,14 +52,19 @@ def has_committee(run: Run) -> bool:
     return isinstance(run.job, TimmJob) and bool(run.config.get("teachers"))
 
 
+def _every_image(dataset: Any) -> set[Path]:
+    return {*dataset.image_paths(), *getattr(dataset, "unlabelled", ())}
+
+
 def lesson_images(run: Run, datasets: Mapping[str, Any]) -> tuple[Any, list[Path], list[Path]]:
     """Return the validation set if it can weigh teachers, then the labelled and other images."""
     train, held = datasets["train"], datasets.get("validation")
     held = held if held and held.metainfo["classes"] == train.metainfo["classes"] else None
-    scored = [p for name, each in datasets.items() if name != "train" for p in each.image_paths()]
+    others = [each for name, each in datasets.items() if name != "train"]
     if "split" in (settings := run.config.train_dataloader.dataset):  # a trial tests on validation
-        every = DATASETS.build({**settings, "split": "all"}).image_paths()
-        scored = sorted({*scored, *every}.difference(train.image_paths()))
+        others.append(DATASETS.build({**settings, "split": "all"}))
+    # A table's unlabelled rows are held out with the rest of their group.
+    scored = sorted(set().union(*map(_every_image, others)) - _every_image(train))
     labelled = train.image_paths() + (held.image_paths() if held else [])
     return held, labelled, _unlabelled_images(run, train, scored)
 

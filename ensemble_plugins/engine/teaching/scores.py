@@ -1,6 +1,5 @@
 """Each teacher's own score and cost, and that of the whole committee, for a comparison."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from ensemble_plugins.core.measures import count_flops
 from ensemble_plugins.core.sizes import Size, height_and_width
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.checkpoints.load_from import start_file
 from ensemble_plugins.engine.data.trained_on import trained_on
 from ensemble_plugins.engine.pipeline import prepare
 from ensemble_plugins.engine.run import Run
@@ -29,8 +29,8 @@ def _costs(teacher: Teacher, size: Size) -> dict[str, int]:
 
 
 def _may_know_the_test(run: Run, source: object) -> bool:
-    """An export or a state dict has no record of its images, which a cut test may hold."""
-    if not isinstance(source, str) or not (path := Path(source)).exists():
+    """A state dict has no record of its images, which a cut test may hold."""
+    if not isinstance(source, str) or not (path := start_file(source)).exists():
         return False
     is_recorded = path.is_file() and trained_on(Checkpoint.read(path), run.config) is not None
     is_validation = run.config.test_dataloader.dataset.get("split") == "val"

@@ -8,9 +8,10 @@ from ensemble_plugins.io.boxes.coco import find_parts, read_coco_folder
 from ensemble_plugins.io.boxes.records import BoxFolder, BoxImage, list_files
 from ensemble_plugins.io.boxes.voc import read_voc
 from ensemble_plugins.io.boxes.yolo import YAML, label_files, read_yolo
-from ensemble_plugins.io.copies import are_copies, signatures_of
+from ensemble_plugins.io.copies import are_copies
 from ensemble_plugins.io.cuts import content_groups, held_out_groups
 from ensemble_plugins.io.images import file_identity, require_folder, such_as
+from ensemble_plugins.io.signatures import signatures_of
 from ensemble_plugins.io.spelling import one_spelling
 
 FORMATS = ("coco", "voc", "yolo")

@@ -12,12 +12,13 @@ from torch import Tensor
 from ensemble_plugins.core.checks import check_choice
 from ensemble_plugins.engine.data.images import LabelledImages
 from ensemble_plugins.engine.data.splits import TooFewImagesError
-from ensemble_plugins.io.copies import copy_groups, signatures_of
+from ensemble_plugins.io.copies import copy_groups
 from ensemble_plugins.io.images import require_images, such_as
 from ensemble_plugins.io.labels import cutting
 from ensemble_plugins.io.labels.samples import Sample, class_names
 from ensemble_plugins.io.labels.splits import read_parts
 from ensemble_plugins.io.labels.tables import Columns
+from ensemble_plugins.io.signatures import signatures_of
 from ensemble_plugins.retrieval.runner.public_sets import LAYOUTS, read_layout, split_classes
 from ensemble_plugins.retrieval.runner.views import view_of, with_views
 
@@ -55,7 +56,8 @@ def _has_cameras(samples: list[Sample]) -> bool:
 
 def _each_picture_once(samples: list[Sample], skipped: list[str]) -> list[Sample]:
     """A query that found its own copy would count as a hit."""
-    groups = copy_groups(signatures_of([sample.path for sample in samples])).tolist()
+    signatures = signatures_of([s.path for s in samples], [s.label for s in samples])
+    groups = copy_groups(signatures).tolist()
     first: dict[int, Sample] = {}
     for group, sample in zip(groups, samples, strict=True):
         if not first.setdefault(group, sample).query and sample.query:

@@ -7,12 +7,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from PIL import Image
+from mmengine import Config
+from PIL import Image, ImageOps
 
 import ensemble_plugins
+from ensemble_plugins.api.jobs import job_named
 from ensemble_plugins.classification.runner.model import TimmClassifier
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.data.contents import Contents
+from ensemble_plugins.engine.data.leaks import AlreadySeenError, kept_apart
+from ensemble_plugins.engine.data.splits import Part, Splits
+from ensemble_plugins.engine.data.trained_on import recorded
 from ensemble_plugins.retrieval.runner.dataset import RetrievalImages
 
 ONE_EPOCH = "--cfg-options", "train_cfg.max_epochs=1", "train_dataloader.batch_size=64"
@@ -63,7 +68,7 @@ def test_a_checkpoint_is_never_tested_on_what_it_trained_on(cli, plain, given, w
     cli("train", *plain, "--work-dir", "run", *ONE_EPOCH)
     trained, tested = given("trained"), given("scored")
     for path in write_classes(Path("new"), classes=5, images=1).glob("class[0-2]/0.png"):
-        Image.open(path).rotate(90).save(Path("data", path.parent.name, "new.png"))
+        Image.open(path).crop((8, 8, 32, 32)).save(Path("data", path.parent.name, "new.png"))
     cli("test", *plain, "run/final.pth")
     assert {path for path in given("scored") if path.stem != "new"} == tested
 
@@ -78,6 +83,71 @@ def test_a_checkpoint_is_never_tested_on_what_it_trained_on(cli, plain, given, w
     assert given("scored").isdisjoint(trained)
     cli("test", *plain, "next/final.pth", "--overwrite", *everything)
     assert given("scored") == images_in("data") - trained
+
+
+def turned(path, angle):
+    return Image.open(path).transpose(Image.Transpose[f"ROTATE_{angle}"])
+
+
+def test_the_turns_of_a_picture_stay_on_one_side(cli, plain, given):
+    for path in images_in("data"):
+        turned(path, 90).save(path.with_stem(f"{path.stem}_turned"))
+        ImageOps.mirror(Image.open(path)).save(path.with_stem(f"{path.stem}_mirrored"))
+    cli("train", *plain, "--work-dir", "run", *ONE_EPOCH, "train_dataloader.drop_last=False")
+    trained, tested = (
+        {(p.parent, p.stem.split("_")[0]) for p in given(use)} for use in ("trained", "scored")
+    )
+    assert (len(trained | tested), trained & tested) == (45, set())
+
+
+def test_a_turned_picture_is_scored_only_if_its_class_is_another(cli, plain, given):
+    for part, name, angle, numbers in [
+        ("train", "six", 90, range(8)),
+        ("train", "nine", 270, range(8, 15)),
+        ("test", "nine", 270, [0, 1]),
+        ("test", "six", 180, [2]),
+    ]:
+        (folder := Path("split", part, name)).mkdir(parents=True)
+        for number in numbers:
+            turned(f"data/class0/{number}.png", angle).save(folder / f"{number}.png")
+    options = "plain.py", "--data", "split", "--work-dir"
+    cli("train", *options, "run", *ONE_EPOCH)
+    assert given("trained") == images_in("split/train") - {Path("split/train/six/2.png")}
+    tested = given("scored")
+    turned("data/class0/3.png", 180).save("split/test/six/3.png")
+    cli("test", *options, "again", "run/final.pth")
+    assert given("scored") == tested == images_in("split/test") - {Path("split/test/six/3.png")}
+
+
+@pytest.mark.parametrize("job", ["classification", "retrieval", "detection"])
+def test_an_export_and_a_download_know_what_they_trained_on(cli, demo_run, monkeypatch, job):
+    run = demo_run(job)
+    weights = "model.pth" if job == "detection" else "model.safetensors"
+    cli("export", run / "final.pth", "exported")
+    shutil.copy(run / "final.pth", "exported")
+    monkeypatch.setenv("TORCH_HOME", str(Path.cwd()))
+    monkeypatch.setattr(
+        "torch.hub.download_url_to_file",
+        lambda address, path, progress: shutil.copy(Path("exported", Path(address).name), path),
+    )
+    config = Config(Checkpoint.read(run / "final.pth").config)
+    trained = Part(config.train_dataloader, None)
+    addresses = [f"https://example.invalid/{name}" for name in ("final.pth", weights)]
+    for source in ("exported", f"exported/{weights}", *addresses):
+        config.load_from = source
+        with pytest.raises(AlreadySeenError, match=f"{source}.* trained on"):
+            kept_apart(job_named(job), config, Splits(config.test_dataloader, None, trained))
+
+
+def test_an_export_of_all_the_data_scores_nothing_and_may_forget_it(cli, plain):
+    cli("train", *plain, "--work-dir", "run", "--all-data", *ONE_EPOCH)
+    cli("export", "run/final.pth", "exported")
+    options = "--work-dir", "next", *ONE_EPOCH, "load_from=exported"
+    assert "trained on" in cli.error("train", *plain, *options)
+    cli("export", "exported/model.safetensors", "again", "--model", "test_resnet")
+    assert len(recorded(Checkpoint.read("again/model.safetensors"))) == 45
+    cli("export", "run/final.pth", "public", "--no-signatures")
+    assert recorded(Checkpoint.read("public/model.safetensors")) is None
 
 
 def test_a_checkpoint_with_no_record_is_tested_as_its_release_cut_the_data(cli, plain, given):
@@ -129,6 +199,7 @@ def test_a_tables_groups_and_splits_reach_the_run(cli, plain, given):
 def test_a_query_cannot_find_its_own_copy(tmp_path, write_classes):
     for path in list(write_classes(tmp_path, classes=4, images=3).rglob("*.png")):
         shutil.copy(path, path.with_stem(f"{path.stem} (1)"))
+        turned(path, 180).save(path.with_stem(f"{path.stem} (2)"))
     assert len(RetrievalImages(str(tmp_path), "test", size=32)) == 2 * 3
 
 

@@ -108,6 +108,22 @@ def test_unlabelled_images_train_but_copies_of_held_out_ones_never_do(marked, li
         marked(teachers=["wise"], unlabelled="more", options=options, resume=True)
 
 
+def test_a_tables_own_folder_teaches_no_unlabelled_row_of_a_held_out_group(marked):
+    rows = ["path,label,group,split"]
+    for path in sorted(Path("data").glob("t*/*/*.png")):
+        part, label = path.parts[1:3]
+        rows.append(
+            f"{path},{label * (path.stem != '0')},{part}{label},{part * (path.stem != '0')}"
+        )
+    Path("table.csv").write_text("\n".join(rows).replace(",\n", ",train\n"))
+    shutil.rmtree("data/val")
+    options = {"data": "table.csv", "unlabelled": "data", "teachers": ["wise"], "work_dir": "run"}
+    metrics = ensemble_plugins.train(
+        "classification/split_head_demo", device="cpu", cfg_options=OPTIONS, **options
+    )
+    assert metrics["teachers"]["unlabelled_images"] == 4  # one in each training group
+
+
 def test_unlabelled_images_need_a_teacher(marked):
     with pytest.raises(ValueError, match="add --teacher"):
         marked(unlabelled="data")
