@@ -8,6 +8,7 @@ nav:
       - tutorials/detection.md
   - Guides:
       - timm.md
+      - multi-label.md
       - retrieval.md
       - mmdet.md
       - teachers.md

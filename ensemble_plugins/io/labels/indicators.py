@@ -6,22 +6,30 @@ from collections.abc import Mapping, Sequence
 from ensemble_plugins.io.labels.entries import is_missing
 from ensemble_plugins.io.rows import Row
 
-_TRUE = re.compile(r"\+?0*1([.,]0*)?|true|yes|[tyx✓✔]|wahr|vrai", re.IGNORECASE)
-_FALSE = re.compile(r"0+([.,]0*)?|false|no|[fn]|falsch|faux", re.IGNORECASE)
-_MINUS_ONE = re.compile(r"[-\u2212]1([.,]0*)?")
+_WORDS = {
+    **dict.fromkeys(("true", "yes", "t", "y", "x", "✓", "✔", "wahr", "vrai"), 1),
+    **dict.fromkeys(("false", "no", "f", "n", "falsch", "faux"), 0),
+}
 _NO_LABEL = re.compile(r"|unnamed.*|index|k?fold|is.?(train|val|valid|test)", re.IGNORECASE)
 _CHOOSE = "name the label columns, as in --columns label=FIRST:LAST or label=A+B+C"
 
 Rows = Sequence[tuple[Row, Sequence[str]]]
 
 
+def _number(cell: str) -> float | None:
+    try:
+        return float(cell.replace(",", ".").replace("\u2212", "-"))
+    except ValueError:
+        return _WORDS.get(cell.casefold())
+
+
 def truth(cell: str) -> bool | None:
     """Read a yes or a no, and return None for anything else."""
-    return True if _TRUE.fullmatch(cell) else False if _FALSE.fullmatch(cell) else None
+    return bool(number) if (number := _number(cell)) in (0, 1) else None
 
 
 def _is_flag(cell: str) -> bool:
-    return truth(cell) is not None or bool(_MINUS_ONE.fullmatch(cell))
+    return _number(cell) in (-1, 0, 1)
 
 
 def indicator_columns(headers: Mapping[int, str], rows: Sequence[Sequence[str]]) -> list[int]:
@@ -50,7 +58,7 @@ def ticked(names: Sequence[str], rows: Rows) -> list[tuple[str, ...] | None]:
         raise ValueError(f"{rows[0][0].path} has two columns for {repeated[0]!r}: keep one")
     values = {cell: truth(cell) for cell in {cell for _, cells in rows for cell in cells}}
     if False not in values.values():
-        values |= dict.fromkeys([*filter(_MINUS_ONE.fullmatch, values)] or [""], False)
+        values |= dict.fromkeys([cell for cell in values if _number(cell) == -1] or [""], False)
     blanks = {cell for cell in values if values[cell] is None and (not cell or is_missing(cell))}
     found: list[tuple[str, ...] | None] = []
     for row, cells in rows:

@@ -48,11 +48,11 @@ def _split(cell: str, separator: str) -> list[str]:
 
 def _in_brackets(cell: str, *, is_usual: bool) -> list[str] | None:
     """Read a list as Python, NumPy or JSON writes it. ``[unknown]`` among plain names is one."""
-    if not (match := re.fullmatch(r"\[(.*)\]|\((.*)\)|\{(.*)\}|set\(()\)", cell, re.DOTALL)):
+    if not (match := re.fullmatch(r"\[(.*)\]|\((.*)\)|\{(.*)\}|set\(()\)", cell)):
         return None
     inside = match[match.lastindex or 0].replace("np.str_", "")
     if not _QUOTED.sub("", inside).strip("(), \n"):
-        return [ast.literal_eval(word.replace("\n", " ")) for word in _QUOTED.findall(inside)]
+        return [ast.literal_eval(word) for word in _QUOTED.findall(inside)]
     separator = "[,;|]" if re.search(r"[^\d\s.]", inside) else _SPACES
     return _split(inside, separator) if is_usual else None
 
@@ -135,7 +135,11 @@ def _with_lists(entries: list[Entry]) -> list[Entry]:
     """Read the cells that can only be lists: those in brackets, and rows of 0 and 1."""
     cells = {entry.label for entry in entries} - {""}
     is_usual = all(cell.startswith("[") for cell in cells)
-    listed = {cell: _in_brackets(cell, is_usual=is_usual) for cell in cells}
+    listed = {cell: _in_brackets(tidy(cell), is_usual=is_usual) for cell in cells}
+    broken = {cell for cell in cells if listed[cell] is None and re.search(r"[\[\]]", cell)}
+    if broken and any(own and own[1:] for own in listed.values()):
+        row = next(entry.row for entry in entries if entry.label in broken)
+        raise row.error("a whole list such as ['a', 'b'], as in the other rows")
     words = {c: _split(c, r"[\s,;|]+") if own is None else own for c, own in listed.items()}
     if vectors := as_vectors([(entry.row, words.get(entry.label, [])) for entry in entries]):
         pairs = zip(entries, vectors, strict=True)

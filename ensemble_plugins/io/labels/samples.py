@@ -13,7 +13,7 @@ from ensemble_plugins.io.labels.lists import read_list
 from ensemble_plugins.io.labels.locating import locate_images
 from ensemble_plugins.io.labels.reidentification import JUNK, identity_and_camera
 from ensemble_plugins.io.labels.tables import Columns
-from ensemble_plugins.io.spelling import merged_spellings, one_spelling
+from ensemble_plugins.io.spelling import merged_spellings, one_spelling, tidy
 from ensemble_plugins.io.split_names import part_named, split_named
 
 CLASS_FOLDERS = ("top", "leaf")
@@ -90,9 +90,9 @@ def read_samples(sources: Mapping[str, Path], reading: Reading) -> Parts:
                 + "".join(f". Skipped {line}" for line in reading.skipped[:3])
             )
     samples = [sample for own in parts.values() for sample in own]
-    if junk := [sample.path for sample in samples if sample.camera and sample.label == JUNK]:
+    if junk := [sample.path for sample in samples if sample.camera and tidy(sample.label) == JUNK]:
         reading.skipped.append(such_as(f"junk, whose identity is {JUNK}", junk))
-        parts = {name: [s for s in own if s.label != JUNK] for name, own in parts.items()}
+        parts = {name: [s for s in own if tidy(s.label) != JUNK] for name, own in parts.items()}
     if reading.multi_label is True or any(sample.labels is not None for sample in samples):
         parts = {name: [s.with_labels(s.names) for s in own] for name, own in parts.items()}
     return {name: own for name, own in parts.items() if own}

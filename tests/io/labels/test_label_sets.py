@@ -41,6 +41,7 @@ def touch(*names):
         "id,a,b,c / 1,1,1,0 / 2,1,0,0 / 3,0,1,1 / 4,0,0,0",
         "Photos;;; / File;a;b;c / 1;1,0;1,0;0,0 / 2;1,0;0,0;0,0 / 3;0,0;1,0;1,0 / 4;0,0;0,0;0,0",
         ",id,fold,a,b,c / 0,1,0,True,1,0 / 1,2,1,TRUE,no,0 / 2,3,0,FALSE,yes,1 / 3,4,1,FALSE,no,0",
+        "id,a,b,c / 1,1.00E+00,1,0 / 2,1.00E+00,0,0 / 3,0.00E+00,1,1 / 4,0.00E+00,0,0",
         "id,a,b,c / 1,x,x, / 2,x / 3,,x,x / 4,,,",
         "id,a,b,c / 1,1,1,-1 / 2,1,-1,-1 / 3,-1,1,1 / 4,-1,-1,-1",
         "id,year,Genre,a,b,c,d / 1,99,x,1,1,0,0 / 2,21,y,1,0,0,0 / 3,7,z,0,1,1,0 / 4,8,z,0,0,0,0",
@@ -109,6 +110,11 @@ def test_a_stray_value_among_0_and_1_is_refused_and_columns_can_be_named(read, c
         read(text)
     for columns in "label=a:b", "label=B+A":
         assert read(text, columns=columns) == {"1": ("a", "b"), "2": ("a",), "3": ("b",)}
+
+
+def test_a_list_that_is_cut_short_is_no_label(read):
+    with pytest.raises(ValueError, match="line 3: expected a whole list"):
+        read("id;label / 1;['a', 'b'] / 2;['a', 'b")
 
 
 def test_one_split_shows_the_separator_for_all(read):
