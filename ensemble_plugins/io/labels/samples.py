@@ -57,6 +57,8 @@ class Reading:
     multi_label: MultiLabel = "never"
     known: Collection[str] = ()
     unlabelled: list[Sample] = field(default_factory=list)
+    unscored: list[Sample] = field(default_factory=list)
+    """The rows of ``val`` and ``test`` that have no label."""
 
 
 def _label(text: str) -> str:
@@ -123,7 +125,6 @@ def _read_listed(sources: Mapping[str, Path], reading: Reading) -> Parts:
         entries += own
     entries = with_labels(entries, paths, reading.multi_label, reading.known, reading.skipped)
     parts: Parts = {}
-    unscored: list[Path] = []
     part_of = {source: part for part, source in sources.items()}
     for entry, path in zip(entries, paths, strict=True):
         label, group, camera = map(_label, (entry.label, entry.group, entry.camera))
@@ -133,11 +134,9 @@ def _read_listed(sources: Mapping[str, Path], reading: Reading) -> Parts:
         part = entry.part or part_of[entry.row.path]
         if sample.label:
             parts.setdefault(part, []).append(sample)
-        elif part == "train":
-            reading.unlabelled.append(sample)
         else:
-            unscored.append(path)
-    if unscored:
+            (reading.unlabelled if part == "train" else reading.unscored).append(sample)
+    if unscored := [sample.path for sample in reading.unscored]:
         reading.skipped.append(such_as("held-out images with no label", unscored))
     if any(entry.labels is not None for entry in entries):  # an image has a row for each label
         parts = {part: [*dict.fromkeys(own)] for part, own in parts.items()}

@@ -238,7 +238,7 @@ def read_parts(
         skipped: gains a line for all that is left out.
         columns: the headers of a table's columns, where they are not the usual ones.
         images: the folder of a table's images, if they are not beside it.
-        unlabelled: gains the training rows that have an empty label.
+        unlabelled: gains the rows with an empty label, in training or in a held-out group.
         multi_label: whether an image may have several labels, or None to tell from the rows.
         known: names that hold a separator, but are one label.
     """
@@ -257,7 +257,8 @@ def read_parts(
             read[part] = _named_as_in(read["train"], read[part])
     if not read["train"]:
         raise ValueError(f"no labelled row of {root} is in the split train: add some")
-    read, seen = spelled_alike(read, reading.unlabelled), dict[object, Sample]()
+    spare = reading.unlabelled + reading.unscored
+    read, seen = spelled_alike(read, spare), dict[object, Sample]()
     read["test"] = _with_sides(read, root)
     parts = {part: each_file_once(read[part], seen, skipped) for part in reversed(PARTS)}
     if not parts["train"]:
@@ -265,7 +266,9 @@ def read_parts(
     parts = {part: parts[part] for part in PARTS if parts[part]}
     _refuse_shared_groups(parts, root)
     labelled = {sample.path for samples in read.values() for sample in samples}
-    spare = [sample for sample in dict.fromkeys(reading.unlabelled) if sample.path not in labelled]
+    held = {sample.group for part in parts.keys() - {"train"} for sample in parts[part]} - {""}
+    spare = [s for row, s in enumerate(spare) if row < len(reading.unlabelled) or s.group in held]
+    spare = [sample for sample in dict.fromkeys(spare) if sample.path not in labelled]
     if unlabelled is not None:
         unlabelled += spare
     elif spare:

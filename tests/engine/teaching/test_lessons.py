@@ -108,14 +108,14 @@ def test_unlabelled_images_train_but_copies_of_held_out_ones_never_do(marked, li
         marked(teachers=["wise"], unlabelled="more", options=options, resume=True)
 
 
-def test_a_tables_own_folder_teaches_no_unlabelled_row_of_a_held_out_group(marked):
+@pytest.mark.parametrize("listed_in", ["train", "its group's split"])
+def test_a_tables_own_folder_teaches_no_unlabelled_row_of_a_held_out_group(marked, listed_in):
     rows = ["path,label,group,split"]
     for path in sorted(Path("data").glob("t*/*/*.png")):
-        part, label = path.parts[1:3]
-        rows.append(
-            f"{path},{label * (path.stem != '0')},{part}{label},{part * (path.stem != '0')}"
-        )
-    Path("table.csv").write_text("\n".join(rows).replace(",\n", ",train\n"))
+        (part, label), is_labelled = path.parts[1:3], path.stem != "0"
+        split = "train" if listed_in == "train" and not is_labelled else part
+        rows.append(f"{path},{label * is_labelled},{part}{label},{split}")
+    Path("table.csv").write_text("\n".join(rows))
     shutil.rmtree("data/val")
     options = {"data": "table.csv", "unlabelled": "data", "teachers": ["wise"], "work_dir": "run"}
     metrics = ensemble_plugins.train(
