@@ -1,11 +1,17 @@
 import hashlib
 import json
+import sqlite3
 import zipfile
+from contextlib import closing
+from functools import cache
 from pathlib import Path
 
 import pytest
 from torch.optim import LBFGS
 from torch.optim.optimizer import register_optimizer_step_post_hook
+
+_PATHS_IN_A_GALLERY = [(t, c) for t in ("images", "kept") for c in ("id", "path")]
+_PATHS_IN_A_GALLERY += [("steps", "added"), ("steps", "settings"), ("settings", "json")]
 
 
 def _data_digest(folder, seen_as):
@@ -16,7 +22,7 @@ def _data_digest(folder, seen_as):
 
 
 def _unpack(name, folder):
-    """Unpack a release's files, and make their JSON name this folder as if written here."""
+    """Unpack a release's files, and make them name this folder as if written here."""
     with zipfile.ZipFile(Path(__file__).with_name(name)) as archive:
         archive.extractall(folder)
     old = json.loads((folder / "expected.json").read_text())["folder"]
@@ -28,6 +34,11 @@ def _unpack(name, folder):
         for before, after in changes.items():
             text = text.replace(before, after)
         path.write_text(text, "utf-8")
+    for path in folder.rglob("gallery.sqlite"):
+        with closing(sqlite3.connect(path)) as database, database:
+            for table, column in _PATHS_IN_A_GALLERY:
+                change = f"UPDATE {table} SET {column} = replace({column}, ?, ?)"
+                database.execute(change, (old, str(folder)))
     return folder
 
 
@@ -37,8 +48,8 @@ def unpacked(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def unpacked_0_2(tmp_path_factory):
-    return _unpack("files_0_2.zip", tmp_path_factory.mktemp("released").resolve())
+def unpacked_later(tmp_path_factory):
+    return cache(lambda name: _unpack(f"files_{name}.zip", tmp_path_factory.mktemp(name).resolve()))
 
 
 @pytest.fixture
@@ -49,9 +60,9 @@ def released(cli, unpacked, monkeypatch):
 
 
 @pytest.fixture
-def released_0_2(cli, unpacked_0_2, monkeypatch):
-    """Work among the files of release 0.2, and return the outputs that it gave for them."""
-    monkeypatch.chdir(unpacked_0_2)
+def release(cli, unpacked_later, version, monkeypatch):
+    """Work among the files of the test's ``version``, and return the outputs that it gave."""
+    monkeypatch.chdir(unpacked_later(version))
     return json.loads(Path("expected.json").read_text())
 
 
