@@ -63,7 +63,7 @@ def with_averages(tensors: Weights, model: str = "") -> dict[str, Tensor]:
     be paired with the weights keeps its own names.
     """
     averages: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    live = {}
+    live: dict[str, Tensor] = {}
     for name, value in tensors.items():
         is_average = is_averaged(name) and not only_trains(_root(name))
         (averages[_root(name)] if is_average else live)[name] = value

@@ -105,7 +105,7 @@ def weights_of(content: dict[str, Any]) -> dict[str, Tensor]:
         largest = max(nested, key=lambda key: len(entries[key]))
         kept = (e for key, e in entries.items() if key == largest or not _is_record(key, e))
         return {name: value for entry in kept for name, value in entry.items()}
-    weights, beside = below(entries.pop(main), f"{main}."), {}
+    weights, beside = below(entries.pop(main), f"{main}."), dict[str, Tensor]()
     for key, entry in entries.items():
         if only_trains(key) or _is_record(key, entry):
             continue

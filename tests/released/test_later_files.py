@@ -100,7 +100,7 @@ def test_an_index_keeps_its_labels_and_answers_through_an_update(cli, release, t
     expected = release["indexes"][name][0]
     check_gallery(cli, index, expected)
     counts = cli.json("index", EMBEDDER, "voc/3.jpg", index, "--add")
-    factory = read_json(f"indexes/{name}/manifest.json")["factory"]
+    factory = {"listed": "HNSW8", "compressed": "IVF2,SQ8"}.get(name, "Flat")
     images = len(expected["labels"]) + 1
     assert_holds(counts, {"images": images, "embedded": 1, "removed": 0, "factory": factory})
     Gallery(index).remove(["voc/3.jpg"])
@@ -109,13 +109,16 @@ def test_an_index_keeps_its_labels_and_answers_through_an_update(cli, release, t
 
 @IN_BOTH
 @pytest.mark.parametrize("updated", [False, True])
-def test_an_index_brings_back_each_gallery_that_it_kept(cli, release, tmp_path, updated):
+def test_an_index_brings_back_each_gallery_that_it_kept(cli, release, version, tmp_path, updated):
     index = shutil.copytree("indexes/kept", tmp_path / "index")
     if updated:
         cli("index", EMBEDDER, "voc/3.jpg", index, "--add")
     _, listed, of_another_model = release["indexes"]["kept"]
     for expected in (listed, of_another_model):
         cli("restore", index)
+        if updated and version == "0_3" and expected is listed:  # its format keeps later images
+            assert Path("voc/3.jpg").resolve() in Gallery(index).labels
+            Gallery(index).remove(["voc/3.jpg"])
         check_gallery(cli, index, expected)
 
 
