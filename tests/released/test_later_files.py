@@ -117,7 +117,7 @@ def test_an_index_brings_back_each_gallery_that_it_kept(cli, release, version, t
     for expected in (listed, of_another_model):
         cli("restore", index)
         if updated and version == "0_3" and expected is listed:  # its format keeps later images
-            assert Path("voc/3.jpg").resolve() in Gallery(index).labels
+            assert str(Path("voc/3.jpg").resolve()) in Gallery(index).labels
             Gallery(index).remove(["voc/3.jpg"])
         check_gallery(cli, index, expected)
 
