@@ -88,7 +88,7 @@ def timm_job(job: Job, feature: str) -> TimmJob:
 
 def parts_of(dataset: Mapping[str, Any]) -> Parts:
     """Return the parts that the user's own data has, as a data set with these settings reads it."""
-    table = {key: dataset.get(key) for key in ("columns", "images", "multi_label")}
+    table: dict[str, Any] = {key: dataset.get(key) for key in ("columns", "images", "multi_label")}
     return read_parts(Path(dataset["data_root"]), dataset.get("class_folders"), **table)
 
 

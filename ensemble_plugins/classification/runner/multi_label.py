@@ -77,7 +77,7 @@ def multi_label_scores(
         measures["member_map"] = np.mean(each)
 
     def named(row: np.ndarray) -> str:
-        return ", ".join(classes[number] for number in row.nonzero()[0]) or "no label"
+        return ", ".join(classes[number] for number in row.nonzero()[0].tolist()) or "no label"
 
     errors = (abs(scores - truth) * (said != truth)).max(1)
     worst = [row for row in (-errors).argsort()[:_MISTAKES_KEPT] if errors[row]]

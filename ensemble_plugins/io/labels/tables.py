@@ -236,11 +236,11 @@ def read_table(table: Table, columns: Columns, skipped: list[str]) -> list[Entry
             raise row.error(f"an image's name under {header.cells[roles['path']]!r}")
         if is_missing(named.get("camera", "")):
             del named["camera"]
-        facts = {role: named.get(role, "") for role in ("label", "group", "camera")}
-        title = _plain(header.cells[roles["label"]]) if "label" in roles else ""
-        entries.append(
-            Entry(row, named["path"], **facts, part=named.get("split", ""), header=title)
+        label, part, group, camera = (
+            named.get(r, "") for r in ("label", "split", "group", "camera")
         )
+        title = _plain(header.cells[roles["label"]]) if "label" in roles else ""
+        entries.append(Entry(row, named["path"], label, part, group, camera, header=title))
     if indicators and rows:
         names = [header.cells[place] for place in indicators]
         ticks = [(row, ["".join(cells[p : p + 1]) for p in indicators]) for row, cells in rows]
@@ -263,9 +263,9 @@ def read_table(table: Table, columns: Columns, skipped: list[str]) -> list[Entry
     for entry in entries if has_splits else ():
         is_labelled = entry.labels is not None or (entry.label and not is_missing(entry.label))
         if is_labelled and not split_named(entry.part):
-            names = ", ".join([*SPLIT_NAMES, *SIDES])
+            known = ", ".join([*SPLIT_NAMES, *SIDES])
             raise entry.row.error(
-                f"one of {names} under {header.cells[roles['split']]!r} "
+                f"one of {known} under {header.cells[roles['split']]!r} "
                 "(--columns split= turns that column off)"
             )
     return [entry._replace(part=split_named(entry.part) or "") for entry in entries]

@@ -63,8 +63,8 @@ class RetrievalMetric(BaseMetric):
         metrics, first = search_metrics(wanted, held, self.ks, self.sizes, device)
         names = (self.dataset_meta or {}).get("classes") or range(int(labels.max()) + 1)
         scored = wanted.labels.numpy()[np.isfinite(first)]
-        counts, hits = np.bincount(scored), np.bincount(scored, first[np.isfinite(first)] == 1)
-        self.per_class = {str(names[c]): float(hits[c] / counts[c]) for c in counts.nonzero()[0]}
+        counts, right = np.bincount(scored), np.bincount(scored, first[np.isfinite(first)] == 1)
+        self.per_class = {str(names[c]): float(right[c] / counts[c]) for c in counts.nonzero()[0]}
         same = held.labels.bincount(minlength=len(names))[wanted.labels] - gallery[queries].long()
         luck = by_luck(same.double().mean().item() / max(1, len(held.labels) - 1), len(first))
         self.is_at_chance = metrics.get("recall@1", 1) < min(1, luck)
