@@ -47,18 +47,21 @@ class Runs:
         self.left = Counter(arm for arm, folder in runs if not self.is_finished(arm, folder))
         reused = len(runs) - self.left.total()
         say(f"compare: {self.left.total()} runs to make" + f", {reused} to reuse" * (reused > 0))
-        places = {f"{arm}/{place}" for arm, _ in runs for place in ("*/", "tuned*/*/")}
-        folders = [folder for place in places for folder in self.run.work_dir.glob(place)]
         if self.left and can_forecast(self.run):
-            return self._plan(arms, folders)
-        return stored_share(self.run, folders)
+            return self._plan(arms)
+        return stored_share(self.run, self._begun(arms))
 
-    def _plan(self, arms: Mapping[str, Config], folders: Sequence[Path]) -> float:
+    def _begun(self, arms: Mapping[str, Config]) -> list[Path]:
+        places = [f"{arm}/{run}" for arm in (*arms, choose.FOLDER) for run in ("*/", "tuned*/*/")]
+        return [folder for place in places for folder in self.run.work_dir.glob(place)]
+
+    def _plan(self, arms: Mapping[str, Config]) -> float:
         for name in (name for name in arms if self.left[name] or name == "baseline"):
             run = replace(self.run, config=arms[name], resume=False)
             self.forecasts[name] = Forecast(run, scores_teachers=name == "ensemble")
         once = sum(each.teaching.once for each in self.forecasts.values())
         once += self.forecasts["baseline"].reading
+        folders = self._begun(arms)
         self.share = plan_time(self.run, folders, lambda share: once + self._remaining(share))
         return self.share
 
