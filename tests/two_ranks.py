@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ensemble_plugins.classification import EnsembleTask, wrap
 from ensemble_plugins.classification.ensemble.settings import DEFAULT_DIVERSITY_WEIGHTS, OBJECTIVES
 from ensemble_plugins.classification.runner.model import TimmClassifier
-from ensemble_plugins.retrieval import BIEREmbedder, BIERLoss
+from ensemble_plugins.retrieval import BIEREmbedder, BIERLoss, SplitHeadLoss
 from ensemble_plugins.retrieval.runner.model import TimmEmbedder
 
 LABELS = torch.arange(16) % 4
@@ -121,6 +121,22 @@ def taught_ranks_stay_alike():
     torch.testing.assert_close(*weights)
 
 
+def ranks_with_their_own_seeds_draw_alike():
+    features, labels = torch.randn(4, 256, generator=torch.Generator().manual_seed(0)), LABELS[:4]
+    torch.manual_seed(0)
+    task, loss = (
+        EnsembleTask(wrap(torch.nn.Sequential(torch.nn.Linear(256, 4)))),
+        SplitHeadLoss(4, 256),
+    )
+    task.prepare_distributed()
+    torch.manual_seed(dist.get_rank())
+    values = [None, None]
+    dist.all_gather_object(
+        values, [task(features, labels)["loss"].item(), loss(features, labels).item()]
+    )
+    assert values[0] == values[1]
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     cases = {
@@ -138,5 +154,6 @@ if __name__ == "__main__":
     for name, case in cases.items():
         torch.testing.assert_close(next(case), expected[name], msg=f"{name}: {{}}".format)
     taught_ranks_stay_alike()
+    ranks_with_their_own_seeds_draw_alike()
     print("equal")
     dist.destroy_process_group()

@@ -9,7 +9,7 @@ from unittest import mock
 from benchmarks.suite.manifest import MANIFEST, RESULTS, read_manifest
 from benchmarks.suite.picture import PICTURE, draw_gains
 from benchmarks.suite.running import run_study
-from benchmarks.suite.splits import LABELLED, SPLITS, write_splits
+from benchmarks.suite.splits import LABELLED, MARKET, SPLITS, write_splits
 from benchmarks.suite.tables import PAGES, with_tables
 from ensemble_plugins.cli.allocator import keep_freed_memory
 from ensemble_plugins.engine.runner.devices import choose_device
@@ -52,7 +52,7 @@ def main() -> None:
             stack.enter_context(mock.patch("time.monotonic", time.process_time))
         for name, root in sets.items():
             data, copies = Path(root), args.work_dir / "data" / f"{name}{study.side}"
-            if name in SPLITS:
+            if name in (*SPLITS, MARKET):
                 write_splits(name, data, copies, study.side)
                 data = copies / LABELLED
             run_study(study, name, data, args.work_dir, device, args.arms, args.seeds)

@@ -40,6 +40,8 @@ class Study:
     sets: list[str]
     arms: dict[str, Arm]
     options: list[str] = field(default_factory=list)
+    set_options: dict[str, list[str]] = field(default_factory=dict)
+    """By a set's name, its further options."""
     seeds: int = 3
     split: str = "test"
     ceiling: int | None = None

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,7 @@ class KeptRuns(Runs):
         super().__init__(run)
         self.study, self.data_set = study, data_set
 
-    def _plan(self, arms: Mapping[str, Config]) -> float:
+    def _plan(self, arms: Mapping[str, Config], folders: Sequence[Path]) -> float:
         """Make no forecast, whose trial steps would add to a study's time."""
         return 1.0
 
@@ -115,6 +116,7 @@ def run_study(
     most_seeds: int | None = None,
 ) -> None:
     """Make the runs that are missing, of every arm or of the two main ones and ``arms``."""
+    study = replace(study, options=[*study.options, *study.set_options.get(data_set, ())])
     others = [name for name in arms or study.arms if name not in ("ensemble", "baseline")]
     most = min(study.seeds, most_seeds or study.seeds)
     counts = {name: min(study.arms[name].seeds or most, most) for name in others}

@@ -5,6 +5,7 @@ validation, since a hundred images cannot tell two recipes apart.
 """
 
 import random
+import shutil
 from collections.abc import Callable
 from itertools import groupby
 from pathlib import Path
@@ -17,7 +18,7 @@ from ensemble_plugins.io.labels.cutting import hold_out
 from ensemble_plugins.io.labels.samples import Sample, class_names, read_labelled
 
 Parts = dict[str, list[Sample]]
-LABELLED, UNLABELLED = "labelled", "unlabelled"
+LABELLED, UNLABELLED, MARKET = "labelled", "unlabelled", "market"
 
 
 def _three_parts(samples: list[Sample], test_share: float, val_share: float) -> Parts:
@@ -106,6 +107,29 @@ def _omniglot(root: Path) -> Parts:
     }
 
 
+def _two_classes(root: Path) -> Parts:
+    """CIFAR-10's cats and dogs, the pair that is hardest to tell apart."""
+
+    def images(name: str, part: slice) -> list[Sample]:
+        folders = (root / name / label for label in ("cat", "dog"))
+        return [Sample(p, f.name) for f in folders for p in sorted(f.iterdir())[part]]
+
+    train, val = (images("train", part) for part in (slice(200), slice(200, 1000)))
+    return {"train": train, "val": val, "test": images("test", slice(500))}
+
+
+def _write_market(root: Path, folder: Path) -> None:
+    """Copy 8 photos each of 250 training identities, and all of the first 250 test identities."""
+    for name in ("bounding_box_train", "query", "bounding_box_test"):
+        people = groupby(sorted((root / name).glob("[0-9]*.jpg")), lambda path: path.name[:4])
+        (folder / name).mkdir(parents=True)
+        for photos in [[*own] for identity, own in people if identity != "0000"][:250]:
+            if name == "bounding_box_train":
+                photos = random.Random(0).sample(photos, min(8, len(photos)))
+            for path in photos:
+                shutil.copyfile(path, folder / name / path.name)
+
+
 SPLITS: dict[str, Callable[[Path], Parts]] = {
     "birds": _birds,
     "groceries": _groceries,
@@ -115,6 +139,7 @@ SPLITS: dict[str, Callable[[Path], Parts]] = {
     "omniglot": _omniglot,
     "few_birds": _few_birds,
     "packages": _packages,
+    "pets": _two_classes,
     "catalogue_birds": _with_catalogue(_unseen_birds),
     "catalogue_groceries": _with_catalogue(_unseen_groceries),
 }
@@ -128,6 +153,8 @@ def write_splits(name: str, root: Path, folder: Path, side: int) -> None:
     if folder.exists():
         return
     with staged(folder) as scratch:
+        if name == MARKET:  # whose files' names hold their cameras
+            return _write_market(root, scratch / LABELLED)
         for part, samples in SPLITS[name](root).items():
             for path, label, *_ in samples:
                 place = scratch / (part if part == UNLABELLED else f"{LABELLED}/{part}/{label}")

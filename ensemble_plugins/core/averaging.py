@@ -121,14 +121,17 @@ def newest_share(steps: int, span: float, interval: int = 1) -> float:
 
 
 @torch.no_grad()
-def measure_statistics(model: nn.Module, batches: Iterable[Any], run: Callable[[Any], Any]) -> None:
+def measure_statistics(
+    model: nn.Module, batches: Iterable[Any], run: Callable[[Any], Any], *, as_set: bool = False
+) -> None:
     """Measure batch norm's statistics again, by calling ``run`` on each batch.
 
     A layer that the model keeps frozen in training stays as it is, and dropout is off. torch's
-    ``update_bn`` does neither.
+    ``update_bn`` does neither. With ``as_set``, every layer that is now in eval mode is frozen.
     """
     modes = {module: module.training for module in model.modules()}
-    model.train()
+    if not as_set:
+        model.train()
     momenta = {
         module: module.momentum
         for module in model.modules()

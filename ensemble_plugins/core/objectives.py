@@ -6,14 +6,21 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
 _PRIME = 2**31 - 1
+_MOST_AT_ONCE = 2**21  # logits, of which a criterion keeps several copies
 
 
 def log_mean_probability(logits: Tensor) -> Tensor:
     """Return the log of the members' mean probabilities, which is itself a vector of logits."""
     return logits.log_softmax(2).logsumexp(0) - math.log(len(logits))
+
+
+def is_labelled(targets: Tensor) -> Tensor:
+    """Mark the samples whose target is neither -1 nor a row of -1, shape ``(batch,)``."""
+    return (targets >= 0).reshape(len(targets), -1).all(1)
 
 
 def member_loss(
@@ -29,11 +36,16 @@ def member_loss(
     the counts. Passing it saves a synchronisation with the GPU.
     """
     members, batch, _ = logits.shape
+    if counts is None and logits.numel() > _MOST_AT_ONCE:
+        # One member at a time, and again in the backward pass, so that only the logits are kept.
+        each = [checkpoint(criterion, own, targets, use_reentrant=False) for own in logits]
+        return torch.stack(each).mean()
+    if counts is None:
+        return criterion(logits.flatten(0, 1), torch.cat([targets] * members))
     rows = torch.arange(members * batch, device=logits.device)
-    if counts is not None:
-        rows = rows.repeat_interleave(counts.flatten(), output_size=total)
-        if len(rows) == 0:
-            return 0 * logits.sum()
+    rows = rows.repeat_interleave(counts.flatten(), output_size=total)
+    if len(rows) == 0:
+        return 0 * logits.sum()
     return criterion(logits.flatten(0, 1)[rows], targets[rows % batch])
 
 

@@ -1,11 +1,25 @@
 """A range test for the learning rate: how far a network's weights can move in one step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 _CHANGE, _FIRST_TRY, _TRIES = 0.3, 1e-4, 4
+_USUAL_WEIGHT = 0.1
+
+
+def stiffness(parameters: Iterable[Tensor]) -> float:
+    """Return the factor, at least 1, by which a network with large weights needs a higher rate.
+
+    Adam's steps do not grow with a weight. Where the matrices are large, as after pretraining with
+    LAMB, they hardly turn at a rate that the most sensitive layers set.
+
+    >>> stiffness([torch.full((2, 2), 0.03)]), round(stiffness([torch.full((2, 2), 0.25)]), 3)
+    (1.0, 2.5)
+    """
+    sizes = [p.detach().square().mean().sqrt() for p in parameters if p.ndim > 1]
+    return max(1.0, torch.stack(sizes).median().item() / _USUAL_WEIGHT)
 
 
 def tolerated_step(

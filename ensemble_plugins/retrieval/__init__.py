@@ -1,4 +1,4 @@
-"""Boosted embedding ensembles (BIER) for pytorch-metric-learning and faiss."""
+"""Embedding ensembles, BIER among them, for pytorch-metric-learning and faiss."""
 
 from ensemble_plugins.retrieval.host.substitution import allow_in_cross_batch_memory
 from ensemble_plugins.retrieval.losses.bier import BIERLoss
@@ -10,6 +10,7 @@ from ensemble_plugins.retrieval.losses.pair_losses import (
     BinomialDevianceLoss,
     SquaredContrastiveLoss,
 )
+from ensemble_plugins.retrieval.losses.split_head import SplitHeadLoss
 from ensemble_plugins.retrieval.losses.teacher import TeacherLoss
 from ensemble_plugins.retrieval.network.embedder import BIEREmbedder
 from ensemble_plugins.retrieval.network.initialisation import diversify, whiten
@@ -32,6 +33,7 @@ __all__ = [
     "MultiDepthTrunk",
     "RecallCalculator",
     "SimilarityDistillationLoss",
+    "SplitHeadLoss",
     "SquaredContrastiveLoss",
     "TeacherLoss",
     "diversify",

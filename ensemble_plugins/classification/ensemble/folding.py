@@ -1,7 +1,7 @@
 """From a stock timm model to an ensemble, and back."""
 
 import copy
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
@@ -20,14 +20,20 @@ from ensemble_plugins.classification.ensemble.settings import KEYWORDS, Settings
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def wrap(model: Model, members: int = 4, **settings: Any) -> Model:
+def wrap(model: Model, members: int | Literal["auto"] = "auto", **settings: Any) -> Model:
     """Make a classifier an ensemble, in place, and return it.
 
     It may be any timm classifier, or another model that returns the output of its last
     ``nn.Linear``, such as torchvision's or an ``nn.Sequential``.
     A trained model's output does not change, unless it becomes a TreeNet or averages
     probabilities. An untrained classifier with very large initial weights is scaled down.
-    The ``settings`` are the fields of :class:`Settings`.
+
+    Args:
+        model: the classifier.
+        members: how many members share the last hidden layer. ``"auto"`` gives each about 64
+            channels, which are drawn anew at each training step. A number fixes the channels,
+            unless you pass ``redraw=True``.
+        **settings: the other fields of :class:`Settings`.
     """
     if unknown := sorted(settings.keys() - KEYWORDS):
         raise TypeError(f"unknown option {unknown[0]!r}: choose from {', '.join(KEYWORDS)}")

@@ -18,6 +18,7 @@ from ensemble_plugins.classification.ensemble.reading import Reading, Seen
 from ensemble_plugins.classification.ensemble.settings import Settings
 from ensemble_plugins.classification.ensemble.windows import check_windows
 from ensemble_plugins.core.diversity import at_least_float32
+from ensemble_plugins.core.split_head import draw_order
 from ensemble_plugins.teachers.frozen import Teachers
 from ensemble_plugins.teachers.projections import Projections
 
@@ -31,6 +32,8 @@ class Request:
     for_loss: bool
     wrapped: bool
     """A wrapper such as DDP knows only of what the model returns, so the answer goes that way."""
+    order: Tensor | None
+    """The channels as they are dealt out for this pass, if members are drawn anew."""
     answer: Any = None
 
 
@@ -44,8 +47,8 @@ class EnsembleHead(nn.Module):
 
     def __init__(self, model: Any, settings: Settings) -> None:
         super().__init__()
-        self.settings = settings
         self.classes, self.width = taps.classifier_layers(model)[0].weight.shape[:2]
+        self.settings = settings = settings.for_layer(self.width, self.classes)
         self.request: Request | None = None
         self.reading: Reading | None = None
         self.warned = False
@@ -120,7 +123,7 @@ class EnsembleHead(nn.Module):
             for place, loss in self.diversity.items()
         }
         weight = at_least_float32(classifier_weight.detach())
-        gain = weight.square().sum() / len(weight)
+        gain = torch.linalg.vector_norm(weight).square() / len(weight)
         projected = self.projections(seen.hidden.mean(2)) if self.projections else []
         return Terms(
             seen.logits, seen.members, seen.windows, votes, gain, supervised, diversity, projected
@@ -149,8 +152,11 @@ def head_of(model: nn.Module) -> EnsembleHead:
 
 
 def _ask(model: nn.Module, images: Tensor, *, for_loss: bool) -> Any:
-    head = head_of(model)
-    request = head.request = Request(for_loss, wrapped=unwrap(model) is not model)
+    head, order = head_of(model), None
+    if head.settings.redraw and head.training:
+        weight = taps.classifier_layers(unwrap(model))[0].weight
+        order = draw_order(weight.shape[1], weight.device, shared=for_loss)
+    request = head.request = Request(for_loss, unwrap(model) is not model, order)
     try:
         returned = model(images)
     finally:

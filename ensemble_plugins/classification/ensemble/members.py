@@ -1,21 +1,17 @@
-"""The members' share of a layer, their logits, and what a pass yields.
-
-The classifier stays the stock layer. Member m's logits are M · W_m · x_m + b, whose mean is the
-layer's own output, so a model is folded at all times.
-"""
+"""The members' share of a layer, their logits, and what a pass yields."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ensemble_plugins.classification.ensemble.settings import Settings
 from ensemble_plugins.core.objectives import log_mean_probability
 from ensemble_plugins.core.partition import member_slices
+from ensemble_plugins.core.split_head import member_products
 
 
 def _entropy(logits: Tensor) -> Tensor:
@@ -95,24 +91,29 @@ def slices(settings: Settings, width: int) -> list[slice]:
     return member_slices(width, settings.member_shares, settings.overlap)
 
 
-def split(settings: Settings, values: list[Tensor]) -> list[Tensor]:
+def split(settings: Settings, values: list[Tensor], order: Tensor | None = None) -> list[Tensor]:
     """Return each member's part of a layer, given its one value or one for each branch."""
     if len(values) > 1:
         return values
-    return [values[0][:, part] for part in slices(settings, values[0].shape[1])]
+    dealt = values[0] if order is None else values[0].index_select(1, order)
+    return [dealt[:, part] for part in slices(settings, dealt.shape[1])]
 
 
-def deviations(settings: Settings, classifiers: Sequence[Any], hidden: Sequence[Tensor]) -> Tensor:
-    """Return each member's logits minus their mean. Members share overlapping weights."""
-    parts = []
-    for classifier, inputs in zip(classifiers, hidden, strict=True):
-        channels = torch.arange(inputs.shape[1], device=inputs.device)
-        masks = torch.stack(
-            [(channels >= s.start) & (channels < s.stop) for s in slices(settings, len(channels))]
-        )
-        scales = (len(masks) * masks / masks.sum(0) - 1).to(inputs.dtype)
-        parts.append(F.linear(scales[:, None] * inputs.mean(2), classifier.weight.flatten(1)))
-    return torch.stack(parts).mean(0)
+def split_logits(
+    settings: Settings,
+    logits: Tensor,
+    classifiers: Sequence[Any],
+    hidden: Sequence[Tensor],
+    order: Tensor | None,
+) -> Tensor:
+    """Return each member's logits, whose mean is the model's own ``logits``."""
+    parts = slices(settings, hidden[0].shape[1])
+    first, *others = (
+        member_products(inputs.mean(2), layer.weight.flatten(1), parts, order)
+        for layer, inputs in zip(classifiers, hidden, strict=True)
+    )
+    products = sum(others, first) / len(classifiers) if others else first
+    return products.add_(logits - products.mean(0))  # in place, since they may be large
 
 
 def ensemble_logits(settings: Settings, stock: Tensor, members: Tensor) -> Tensor:

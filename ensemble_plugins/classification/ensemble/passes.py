@@ -36,7 +36,7 @@ def _after(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: An
     if reading is None:
         return output
     head.reading = None
-    seen = reading.finish(output, args, kwargs)
+    seen = reading.finish(output, args, kwargs, request.order if request else None)
     if request is None:
         return seen.logits
     answer = (seen.logits, seen.members)
@@ -53,7 +53,7 @@ def attach(model: nn.Module, settings: Settings) -> None:
     try:
         head = EnsembleHead(model, settings)
         # The hooks are placed now, since torch.compile cannot do so within one graph.
-        Reading(model, settings, head.branches, for_loss=True).close()
+        Reading(model, head.settings, head.branches, for_loss=True).close()
     except (AssertionError, RuntimeError, ValueError) as error:
         taps.remove_hooks(model)
         if isinstance(error, ValueError) or taps.is_timm_model(model):

@@ -81,8 +81,17 @@ class Reading:
         if self.windows is not None:
             self.windows.close()
 
-    def finish(self, output: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Seen:
-        """Run the branches on the model's arguments, and sort all that was read by member."""
+    def finish(
+        self,
+        output: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        order: Tensor | None = None,
+    ) -> Seen:
+        """Run the branches on the model's arguments, and sort all that was read by member.
+
+        ``order`` is that in which the last layer's channels are dealt out.
+        """
         try:
             if not isinstance(output, Tensor):
                 raise ValueError(
@@ -103,11 +112,13 @@ class Reading:
             return [taps.channels_first(v, channels_last=channels_last)[:batch] for v in values]
 
         hidden = read(self.hidden, channels_last=isinstance(self.classifiers[0], nn.Linear))
-        logits = at_least_float32(torch.stack([output, *others]))
-        if not others:
-            logits = logits + members.deviations(self.settings, self.classifiers, hidden)
+        order = None if order is None else order.to(output.device)  # that of a replica
+        if others:
+            logits = at_least_float32(torch.stack([output, *others]))
+        else:
+            logits = members.split_logits(self.settings, output, self.classifiers, hidden, order)
         layers = [[hidden[0], *hidden[len(self.classifiers) :]]]
         layers += [read(layer, channels_last=self.channels_last) for layer in self.layers]
-        layers = [members.split(self.settings, values) for values in layers]
+        layers = [members.split(self.settings, values, order) for values in layers]
         output = members.ensemble_logits(self.settings, output, logits)
         return Seen(output, logits, windows, hidden[0], layers)

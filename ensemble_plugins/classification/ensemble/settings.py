@@ -1,10 +1,11 @@
 """The keywords of ``wrap`` and of ``timm.create_model("ensemble_...")``."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from ensemble_plugins.core.checks import MAX_MEMBERS, check_choice, check_count, check_weight
+from ensemble_plugins.core.split_head import auto_members
 
 DEFAULT_DIVERSITY_WEIGHTS = {
     "activation": 1.0,
@@ -15,6 +16,12 @@ DEFAULT_DIVERSITY_WEIGHTS = {
     "none": 0.0,
 }
 OBJECTIVES = ("independent", "mean_logits", "mean_probabilities", "multiple_choice", "distillation")
+_PUBLISHED_MEMBERS = 4
+# With any of these a member has weights, images or a role of its own, so it must stay the same.
+_OF_FIXED_MEMBERS = (
+    *("shares", "overlap", "diversity_layers", "supervised_layers", "branch_after", "bagging"),
+    "window_layer",
+)
 
 
 @dataclass(frozen=True)
@@ -22,11 +29,16 @@ class Settings:
     """The options of ``wrap`` and of ``timm.create_model("ensemble_<name>")``.
 
     Args:
-        members: how many slices of the last hidden layer, or branches, from 1 to 64.
+        members: how many slices of the last hidden layer, or branches, from 1 to 64. ``"auto"``
+            gives each about 64 channels, and more where there are many classes. It is the
+            published 4 if you ask for a diversity loss, or for anything that needs fixed members.
+        redraw: deals the channels out anew at each training step. By default it is on where
+            ``"auto"`` sets the count by the channels. In eval mode the members are always fixed.
         shares: each member's relative width. Equal by default.
         overlap: widens each member's slice by this fraction of its width.
         diversity: ``"activation"``, ``"adversarial"``, ``"disagreement"`` (DivLoss),
-            ``"negative_correlation"``, ``"absolute_correlation"`` or ``"none"``.
+            ``"negative_correlation"``, ``"absolute_correlation"`` or ``"none"``. By default
+            a given number of fixed members have the activation loss, and all others have none.
         diversity_weight: by default 1 for the first two, 0.05 for DivLoss and otherwise 0.1.
         diversity_scaling: ``"relative"``, or the published ``"raw"``, which needs a weight.
         diversity_layers: names of earlier layers that get the diversity loss too.
@@ -52,10 +64,10 @@ class Settings:
             yourself, and give to the task as ``teacher_vectors``.
     """
 
-    members: int = 4
+    members: Any = "auto"
     shares: Sequence[float] | None = None
     overlap: float = 0.0
-    diversity: str = "activation"
+    diversity: Any = None
     diversity_weight: float | None = None
     diversity_scaling: str = "relative"
     diversity_layers: Sequence[str] = ()
@@ -75,13 +87,16 @@ class Settings:
     teacher_weight: float = 8.0
     teacher_steps: int | None = None
     teacher_widths: Sequence[int] = ()
+    redraw: bool | None = None
 
     def __post_init__(self) -> None:
         for name in ("diversity_layers", "supervised_layers"):
             if isinstance(getattr(self, name), str):  # one name, as a command line gives it
                 object.__setattr__(self, name, (getattr(self, name),))
-        check_count("members", self.members, MAX_MEMBERS)
-        check_count("top_k", self.top_k, self.members)
+        self._fill_defaults()
+        if self.members != "auto":
+            check_count("members", self.members, MAX_MEMBERS)
+        check_count("top_k", self.top_k, MAX_MEMBERS if self.members == "auto" else self.members)
         check_choice("diversity", self.diversity, DEFAULT_DIVERSITY_WEIGHTS)
         check_choice("diversity_scaling", self.diversity_scaling, ("relative", "raw"))
         check_choice("objective", self.objective, OBJECTIVES)
@@ -93,6 +108,10 @@ class Settings:
         for name in ("overlap", *weights, "temperature", "window_side"):
             check_weight(name, getattr(self, name))
         faults = {
+            f"redraw must be True or False, got {self.redraw!r}": self.redraw not in (True, False),
+            f"{self._fixed_by} needs members that stay the same: drop it, or drop redraw=True": (
+                self.redraw and self._fixed_by
+            ),
             "give teachers or teacher_widths, not both": self.teachers and self.teacher_widths,
             "temperature must be above 0": self.temperature == 0,
             f"window_side must be above 0 and below 1, got {self.window_side}": (
@@ -117,6 +136,29 @@ class Settings:
         for message, applies in faults.items():
             if applies:
                 raise ValueError(message)
+
+    @property
+    def _fixed_by(self) -> str | None:
+        """The first setting under which members cannot be drawn anew."""
+        names = [name for name in _OF_FIXED_MEMBERS if getattr(self, name)]
+        names += ['diversity="adversarial"'] * (self.diversity == "adversarial")
+        names += [f"objective={self.objective!r}"] * (self.objective != "independent")
+        return names[0] if names else None
+
+    def _fill_defaults(self) -> None:
+        diverse = self.diversity not in (None, "none") or self.diversity_weight is not None
+        if self.members == "auto" and not self.redraw and (self._fixed_by or diverse):
+            object.__setattr__(self, "members", _PUBLISHED_MEMBERS)
+        if self.redraw is None:
+            object.__setattr__(self, "redraw", self.members == "auto")
+        if self.diversity is None:
+            is_plain = (self.redraw or self.members == "auto") and not diverse
+            object.__setattr__(self, "diversity", "none" if is_plain else "activation")
+
+    def for_layer(self, width: int, classes: int) -> "Settings":
+        """Return the settings with a number of members, for a classifier of that shape."""
+        is_open = self.members == "auto"
+        return replace(self, members=auto_members(width, classes)) if is_open else self
 
     @property
     def weight_of_diversity(self) -> float:

@@ -94,7 +94,7 @@ def ensemble_losses(
 ) -> dict[str, Tensor]:
     head, terms = head_of(model), run_for_terms(model, images)
     labelled = terms
-    if terms.projected and target.ndim == 1 and not (known := target >= 0).all():
+    if terms.projected and not (known := objectives.is_labelled(target)).all():
         if not known.any():  # every weight must still get a gradient
             known, criterion = ~known, lambda logits, _: 0 * logits.sum()
         labelled, target = terms.of_images(known), target[known].clamp(min=0)

@@ -59,7 +59,8 @@ class TimmClassifier(BaseModel):
 
     ``mixup`` and ``cutmix`` are the alpha of each, as in timm, and 0 turns one off.
     ``class_weight`` multiplies the loss of each class. With ``multi_label``, each output is a
-    sigmoid, and ``thresholds`` says from which value a label counts.
+    sigmoid, and ``thresholds`` says from which value a label counts. ``dropout`` is timm's
+    ``drop_rate``, before the classifier.
     """
 
     def __init__(
@@ -77,13 +78,17 @@ class TimmClassifier(BaseModel):
         class_weight: Sequence[float] | None = None,
         multi_label: bool = False,
         thresholds: Sequence[float] | None = None,
+        dropout: float = 0.0,
     ) -> None:
         if multi_label and (objective := (ensemble or {}).get("objective")) in _ONE_LABEL_ONLY:
             raise ValueError(f"the objective {objective!r} needs one label an image: remove it")
+        check_weight("dropout", dropout)
         check_weight("mixup", mixup)
         check_weight("cutmix", cutmix)
         check_weight("mix_probability", mix_probability)
         kwargs = {**(model_kwargs or {}), "num_classes": num_classes, "image_size": image_size}
+        if dropout:
+            kwargs.setdefault("drop_rate", dropout)
         network = create_network(name.removeprefix(PREFIX), pretrained, **kwargs)
         soften_new_classifier(network)
         if ensemble is not None:
@@ -93,9 +98,7 @@ class TimmClassifier(BaseModel):
         self.preprocessing = {key: list(network.pretrained_cfg[key]) for key in ("mean", "std")}
         self.multi_label, self.thresholds, self.smoothing = multi_label, thresholds, label_smoothing
         self.criterion: nn.Module = nn.CrossEntropyLoss(label_smoothing=label_smoothing)
-        if (
-            multi_label
-        ):  # summed, so that it weighs as much as cross-entropy beside the other losses
+        if multi_label:  # summed, to weigh as much as cross-entropy beside the other losses
             self.criterion = BinaryCrossEntropy(smoothing=0, sum_classes=True)
         if class_weight is not None:  # kept out of checkpoints, whose weights are the network's
             weights = _class_weights(class_weight, num_classes)

@@ -31,5 +31,6 @@ def _batches(model: Any, dataset: Any) -> Iterator[tuple[Tensor, Tensor]]:
 class LinearProbeHook(Hook):
     def before_train(self, runner: Runner) -> None:
         if (model := runner.plain_model).has_new_classifier():
+            batches = _batches(model.train(), runner.train_dataloader.dataset)
             with runner.optim_wrapper.optim_context(model):  # in the precision of training
-                linear_probe(model.network, _batches(model, runner.train_dataloader.dataset))
+                linear_probe(model.network, batches, multi_label=model.multi_label)

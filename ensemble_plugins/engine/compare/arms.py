@@ -13,10 +13,10 @@ def arms_of(config: Config) -> dict[str, Config]:
             "the config has no `baseline`: add the overrides that make the stock model"
         )
     rivals = config.get("rivals") or {}
-    taken = ["baseline", "ensemble", *[choose.FOLDER] * bool(config.get("choose"))]
+    baseline = baseline_of(config)
+    taken = ["baseline", "ensemble", *[choose.FOLDER] * bool(baseline.get("choose"))]
     if clashes := [name for name in rivals if name in taken or not name.isidentifier()]:
         raise ValueError(f"a rival cannot be called {clashes[0]!r}: rename it")
-    baseline = baseline_of(config)
     arms = {"ensemble": overridden(config, {}), "baseline": baseline}
     arms |= {name: overridden(baseline, changes) for name, changes in rivals.items()}
     sources = {name for arm in arms.values() for name in source_files(arm)}

@@ -82,6 +82,11 @@ class _Comparison:
         for name in [name for name, arm in self.arms.items() if is_auto(arm)]:
             self.arms[name] = overridden(self.arms[name], {"optim_wrapper": rates})
 
+    @property
+    def chooser(self) -> Config:
+        """The arm whose ``choose`` is tried. The baseline may have one that the ensemble lacks."""
+        return self.arms["ensemble" if self.arms["ensemble"].get("choose") else "baseline"]
+
     def folder(self, seed: int) -> str:
         return f"{f'tuned{self.tune}/' if self.tune else ''}seed{seed}"
 
@@ -102,13 +107,13 @@ class _Comparison:
         return self.trial(name, folder, self.config(name, 0, "val", settings))
 
     def settle(self) -> None:
-        """Give every arm the settings that the baseline's trials choose."""
-        run = replace(self.runs.run, config=self.arms["ensemble"])
+        """Give each arm that leaves them open the settings that the baseline's trials choose."""
+        run = replace(self.runs.run, config=self.chooser)
         if run.config.get("choose"):
             self.choice = choose.search_choices(run, partial(self.trial, choose.FOLDER))
         if self.choice.get("trials") and self.split == "val":
             warnings.warn(
-                "`choose` read the images that score, which flatters every arm", stacklevel=1
+                "`choose` read the images that score, which flatters its arms", stacklevel=1
             )
         chosen = self.choice.get("settings", {})
         self.arms = {name: choose.settled(arm, chosen) for name, arm in self.arms.items()}
@@ -118,12 +123,11 @@ class _Comparison:
         finals = [(name, seed) for seed in range(self.seeds) for name in self.arms]
         extras = [("baseline", seed) for seed in range(self.seeds, self.singles or 0)]
         trials = [(name, f"trial{n}") for name in self.arms for n in range(self.tune or 0)]
-        trials += [
-            (choose.FOLDER, f"trial{n}") for n in range(choose.count_trials(self.arms["ensemble"]))
-        ]
+        trials += [(choose.FOLDER, f"trial{n}") for n in range(choose.count_trials(self.chooser))]
         runs = trials + [(name, self.folder(seed)) for name, seed in finals + extras]
         share = self.runs.announce(runs, self.arms)
         self.arms = {name: with_share(arm, share) for name, arm in self.arms.items()}
+        shared = bool(self.arms["ensemble"].get("choose"))
         self.settle()
         for name, ranges in self.ranges.items():
             tried = Trials(self.metric, partial(self.try_out, name))
@@ -132,7 +136,7 @@ class _Comparison:
         for name, seed in finals + extras:
             metrics = self.runs.metrics(name, self.folder(seed), self.final_config(name, seed))
             headline(metrics, self.metric)  # a wrong name shows after the first run
-            choosing = self.choice.get("seconds", 0)  # which `train` would have spent too
+            choosing = self.choice.get("seconds", 0) * shared  # which `train` would spend too
             results[name].append(metrics | {"train_seconds": metrics["train_seconds"] + choosing})
         folders = [self.folder(seed) for seed in range(self.seeds)]
         return {

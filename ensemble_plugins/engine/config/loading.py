@@ -34,7 +34,7 @@ _KEYWORD_DICTS = {
 }
 _KEYWORD_DICTS |= {"train_dataloader", "test_dataloader", "val_dataloader", "train_cfg"}
 _KEYWORD_DICTS |= {"augment", "choose", "dist_cfg", "distil", "ema", "env_cfg", "merge", "validate"}
-_KEYWORD_DICTS |= {"parts", "teaching", "auto_epochs", "auto_lr", "from_data"}
+_KEYWORD_DICTS |= {"parts", "split_head", "teaching", "auto_epochs", "auto_lr", "from_data"}
 
 
 def _read(path: Path) -> Config:

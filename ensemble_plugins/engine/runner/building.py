@@ -30,6 +30,7 @@ _SPARING_HOOKS = (
     "LinearProbeHook",
     "NumClassCheckHook",
     "StartEmbedderHook",
+    "WhitenEmbedderHook",
 )
 """These leave the data set alone once training has begun."""
 

@@ -1,4 +1,4 @@
-"""Two ways to start an embedder from the trunk's features, before any label is used."""
+"""Fitting an embedder to the trunk's features: as a start, or in place of training it."""
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,8 @@ from ensemble_plugins.retrieval.network.embedder import BIEREmbedder, find_embed
 
 # Added to each variance, in units of their mean. Full whitening would magnify noise.
 _SHRINKAGE = 3
+_SHRINKAGE_WITH_LABELS = 0.5
+_SHARE_BETWEEN_CLASSES = 0.15  # of their spread, which is whitened too, for the sake of new classes
 
 
 def _checked(embedder: BIEREmbedder, features: Tensor) -> Tensor:
@@ -19,20 +21,53 @@ def _checked(embedder: BIEREmbedder, features: Tensor) -> Tensor:
     return features
 
 
-@torch.no_grad()
-def whiten(embedder: nn.Module, features: Tensor) -> None:
-    """Start the embedder as a random rotation of the features' whitened principal components.
+def _principal_components(features: Tensor, count: int) -> Tensor:
+    variances, axes = torch.linalg.eigh(features.T @ features / len(features))
+    return (axes / (variances + _SHRINKAGE * variances.mean()).sqrt()).T[-count:]
 
-    ``features`` is the trunk's output, ``(images, in_features)``. A few thousand images are enough.
+
+def _discriminant_components(features: Tensor, labels: Tensor, count: int) -> Tensor:
+    """Whiten the spread within the classes, and keep the directions in which most is then left."""
+    features = F.normalize(features)
+    direction = F.normalize(features.mean(0), dim=0)  # leaving it out centres without a bias
+    centring = torch.eye(len(direction)).to(direction) - torch.outer(direction, direction)
+    features = features @ centring
+    _, classes, sizes = labels.unique(return_inverse=True, return_counts=True)
+    sums = features.new_zeros(len(sizes), features.shape[1]).index_add_(0, classes, features)
+    total, between = features.T @ features, sums.T @ (sums / sizes[:, None])
+    variances, axes = torch.linalg.eigh(total - (1 - _SHARE_BETWEEN_CLASSES) * between)
+    variances = variances + _SHRINKAGE_WITH_LABELS * variances.mean()
+    whitening = axes / variances.clamp(min=1e-12).sqrt()
+    _, widest = torch.linalg.eigh(whitening.T @ total @ whitening)
+    return (centring @ whitening @ widest[:, -count:]).T
+
+
+@torch.no_grad()
+def whiten(embedder: nn.Module, features: Tensor, labels: Tensor | None = None) -> None:
+    """Make the embedder a rotation of the features' whitened principal components, in place.
+
+    Args:
+        embedder: a ``BIEREmbedder``.
+        features: the trunk's output, ``(images, in_features)``. A few thousand images are enough.
+        labels: the images' classes. Without them, the result is a start for training. With them,
+            what varies within a class is damped, and the result is ready to deploy.
     """
     embedder = find_embedder(embedder)
     parts = embedder.parts(_checked(embedder, features))
+    if labels is not None and labels.shape != features.shape[:1]:
+        raise ValueError(f"expected {len(features)} labels, got the shape {tuple(labels.shape)}")
     for weight, part in zip(embedder.weights, parts, strict=True):
-        part = part.float()
-        variances, axes = torch.linalg.eigh(part.T @ part / len(part))
-        components = (axes / (variances + _SHRINKAGE * variances.mean()).sqrt()).T[-len(weight) :]
-        rotation = nn.init.orthogonal_(part.new_empty(len(weight), len(components)))
-        weight.copy_(F.normalize(rotation @ components))
+        with torch.autocast(part.device.type, enabled=False):
+            if labels is None:
+                components = _principal_components(part.float(), len(weight))
+                rotation = nn.init.orthogonal_(components.new_empty(len(weight), len(components)))
+            else:
+                classes = labels.to(part.device)
+                components = _discriminant_components(part.float(), classes, len(weight))
+                # The rotation nearest to the present weights, so that runs of one start average.
+                left, _, right = torch.linalg.svd(weight.float() @ components.T, False)
+                rotation = left @ right
+            weight.copy_(F.normalize(rotation @ components))
 
 
 @torch.enable_grad()

@@ -28,7 +28,7 @@ from ensemble_plugins.retrieval.runner.distillation import Distillation
 from ensemble_plugins.retrieval.runner.embedding import Embedding
 from ensemble_plugins.retrieval.runner.encoder import Encoder
 from ensemble_plugins.retrieval.runner.foreign_checkpoints import as_trained, from_own_model
-from ensemble_plugins.retrieval.runner.model import StartEmbedderHook
+from ensemble_plugins.retrieval.runner.hooks import StartEmbedderHook, WhitenEmbedderHook
 from ensemble_plugins.retrieval.runner.pictures import contact_sheet
 from ensemble_plugins.retrieval.search.rejection import BestScores
 from ensemble_plugins.teachers.teacher import Teacher
@@ -89,8 +89,11 @@ class RetrievalJob(TimmJob):
                     "set both"
                 )
             config.model.num_classes = len(RetrievalImages(**settings).metainfo["classes"])
-            hook, hooks = {"type": StartEmbedderHook.__name__}, config.get("custom_hooks") or []
-            config.custom_hooks = hooks if hook in hooks else [*hooks, hook]
+            ours = [{"type": StartEmbedderHook.__name__}]
+            if config.model.get("split_head") is not None:
+                ours.append({"type": WhitenEmbedderHook.__name__})
+            hooks = config.get("custom_hooks") or []
+            config.custom_hooks = [*hooks, *(hook for hook in ours if hook not in hooks)]
         else:
             config.model.preprocessing = load_model(trained).preprocessing
             config.model.num_classes = trained.config["model"]["num_classes"]

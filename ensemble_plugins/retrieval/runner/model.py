@@ -1,14 +1,12 @@
-"""The model with which mmengine's Runner trains an embedding, and the hook that starts it."""
+"""The model with which mmengine's Runner trains an embedding."""
 
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
 import torch
-from mmengine.dist import broadcast, broadcast_object_list
-from mmengine.hooks import Hook
 from mmengine.model import BaseModel
-from mmengine.registry import HOOKS, MODELS
-from mmengine.runner import Runner
+from mmengine.registry import MODELS
 from pytorch_metric_learning import losses
 from torch import Tensor, nn
 
@@ -20,6 +18,7 @@ from ensemble_plugins.engine.runner.networks import create_network
 from ensemble_plugins.io.progress import track
 from ensemble_plugins.retrieval.losses import pair_losses
 from ensemble_plugins.retrieval.losses.bier import BIERLoss
+from ensemble_plugins.retrieval.losses.split_head import SplitHeadLoss
 from ensemble_plugins.retrieval.losses.teacher import TeacherLoss
 from ensemble_plugins.retrieval.network.embedder import BIEREmbedder
 from ensemble_plugins.retrieval.network.initialisation import diversify, whiten
@@ -32,6 +31,8 @@ INITIALISATIONS = {"whiten": whiten, "diversify": diversify, "orthogonal": None}
 _IMAGES_FOR_INITIALISATION = 4096
 _BATCH_SIZE = 32
 _MAX_CACHE_BYTES = 4 << 30
+_MOST_CLASSES = 20_000
+"""Past this, a classifier outweighs most backbones and sees each class too seldom to learn it."""
 
 
 def build_base_loss(settings: dict[str, Any], num_classes: int, embedding_size: int) -> Any:
@@ -76,7 +77,13 @@ class TimmEmbedder(BaseModel):
         teacher_widths: list[int] | None = None,
         teacher_weight: float = 4.0,
         probe_layouts: bool = True,
+        split_head: dict[str, Any] | None = None,
     ) -> None:
+        if split_head is not None and (loss is not None or base_loss):
+            raise ValueError(
+                "model.split_head trains the trunk alone, and takes no loss or base_loss: set "
+                "model.split_head=None, or start from retrieval/bier_resnet18"
+            )
         check_choice("initialisation", initialisation, INITIALISATIONS)
         backbone = create_network(
             name, pretrained, image_size=image_size, num_classes=0, **(model_kwargs or {})
@@ -100,14 +107,18 @@ class TimmEmbedder(BaseModel):
         self._replayed: LabelledImages | None = None
         self._first_rows = [weight[0].tolist() for weight in embedder.weights]
 
-        self.criterion = build_base_loss(base_loss or {}, num_classes, sum(embedder.sizes))
+        self.trains_embedder = split_head is None
+        embedder.requires_grad_(self.trains_embedder)
+        width = sum(embedder.sizes if self.trains_embedder else trunk.widths)
+        if split_head is None or num_classes > _MOST_CLASSES:
+            self.criterion = build_base_loss(base_loss or {}, num_classes, width)
+        else:
+            self.criterion = SplitHeadLoss(num_classes, width, **split_head)
         if loss is not None:
             self.criterion = BIERLoss(embedder, self.criterion, **loss)
         self.lessons: Lessons | None = None
         self.teacher_weight = teacher_weight
-        self.teacher_loss = (
-            TeacherLoss(sum(embedder.sizes), teacher_widths) if teacher_widths else None
-        )
+        self.teacher_loss = TeacherLoss(width, teacher_widths) if teacher_widths else None
 
     def init_weights(self) -> None:
         """Leave timm's weights alone. mmengine would draw pretrained ones again."""
@@ -137,7 +148,8 @@ class TimmEmbedder(BaseModel):
             return [{"vector": vector, "sizes": self.embedder.sizes} for vector in vectors]
         features = self.after_prefix(inputs) if self.replays else self.trunk(inputs)
         # Joined before the embedder, whose inputs the diversity loss reads.
-        vectors = self.embedder(joined_batch(features))
+        features = joined_batch(features)
+        vectors = self.embedder(features) if self.trains_embedder else features
         labels = joined_batch(data_samples["label"])
         with torch.autocast(vectors.device.type, enabled=False):
             if self.lessons and self.lessons.unlabelled:
@@ -218,48 +230,27 @@ class TimmEmbedder(BaseModel):
         return [weight[0].tolist() != first for weight, first in pairs]
 
     @torch.no_grad()
+    def features_of(self, dataset: LabelledImages, rows: Sequence[int]) -> Tensor:
+        """Return the trunk's features of these images, as a test would see them."""
+        images, features = dataset.unaugmented(rows), []
+        starts = range(0, len(rows), _BATCH_SIZE)
+        for _ in track(starts, "read images", len(starts)):
+            batch = torch.stack([*islice(images, _BATCH_SIZE)])
+            features.append(self.trunk(self.data_preprocessor.scale(batch)))
+        return torch.cat(features)
+
+    @torch.no_grad()
     def look_at(self, dataset: LabelledImages) -> Tensor:
         """Return features of the training images, and cache the frozen prefix's if asked to."""
         every, prefix = range(len(dataset)), self.prefix
         stride = -(-len(every) // _IMAGES_FOR_INITIALISATION)
 
-        def features_of(chosen: range) -> Tensor:
-            images, features = dataset.unaugmented(chosen), []
-            starts = range(0, len(chosen), _BATCH_SIZE)
-            for _ in track(starts, "read images", len(starts)):
-                batch = torch.stack([*islice(images, _BATCH_SIZE)])
-                features.append(self.trunk(self.data_preprocessor.scale(batch)))
-            return torch.cat(features)
-
         if prefix is not None and self.keeps_statistics and dataset.cache is not None:
             if self._can_cache(len(every)):
                 with prefix.recording() as outputs:  # a data set with a cache does not augment
-                    features = features_of(every)
+                    features = self.features_of(dataset, every)
                 dataset.cache = dict(enumerate(row for output in outputs for row in output))
                 self._replayed = dataset
                 return features[::stride]
             dataset.cache = None
-        return features_of(every[::stride])
-
-
-@HOOKS.register_module()
-class StartEmbedderHook(Hook):
-    """Starts the embedder from the training images' features, but for weights that were loaded."""
-
-    def before_train(self, runner: Runner) -> None:
-        model = runner.model.module if runner.distributed else runner.model
-        dataset, weights = runner.train_dataloader.dataset, model.embedder.weights
-        loaded = model.loaded_weights()
-        broadcast_object_list(loaded)  # DDP has replaced the other ranks' weights
-        initialise = None if all(loaded) else INITIALISATIONS[model.initialisation]
-        if not initialise and dataset.cache is None:
-            return
-        with runner.optim_wrapper.optim_context(model.eval()):  # in the precision of training
-            features = model.look_at(dataset)
-        if initialise:
-            before = [weight.detach().clone() for weight in weights]
-            initialise(model.embedder, features)
-            for weight, earlier, keep in zip(weights, before, loaded, strict=True):
-                if keep:
-                    weight.data.copy_(earlier)
-                broadcast(weight.data)
+        return self.features_of(dataset, every[::stride])

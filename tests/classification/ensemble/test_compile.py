@@ -9,9 +9,10 @@ from ensemble_plugins.classification.ensemble.settings import DEFAULT_DIVERSITY_
 
 
 def assert_same_gradients(*tasks):
-    for _ in range(2):  # the second step must not read what the first recorded
+    for step in range(2):  # the second step must not read what the first recorded
         images, labels = torch.randn(4, 3, 32, 32), torch.arange(4)
         for task in tasks:
+            torch.manual_seed(step)  # the same draw of members
             task(images, labels)["loss"].backward()
     torch.testing.assert_close(*([p.grad for p in task.parameters()] for task in tasks))
 

@@ -31,7 +31,8 @@ def batch():
     [{"diversity": name, "diversity_layers": "stages.2"} for name in DEFAULT_DIVERSITY_WEIGHTS]
     + [{"objective": name} for name in OBJECTIVES]
     + [{"objective": name, "branch_after": "stages.1"} for name in OBJECTIVES]
-    + [{"window_layer": "stages.2"}, {"supervised_layers": "stages.1", "overlap": 0.5}],
+    + [{"window_layer": "stages.2"}, {"supervised_layers": "stages.1", "overlap": 0.5}]
+    + [{}, {"members": 3, "redraw": True, "diversity": "activation"}],
     ids=str,
 )
 def test_the_loss_stays_on_the_device_and_never_reads_a_value(settings):

@@ -63,7 +63,7 @@ def test_what_cannot_fold_is_refused_with_the_way_out(settings, message):
 
 
 def test_the_split_survives_copying_and_a_new_classifier(images):
-    model = copy.deepcopy(wrap(stock()))
+    model = copy.deepcopy(wrap(stock(), 4))
     model.reset_classifier(7)
     outputs = member_outputs(model, images)
     assert outputs.members.shape == (4, 4, 7)

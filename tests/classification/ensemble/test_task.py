@@ -17,7 +17,7 @@ DIVERSITIES = [name for name in DEFAULT_DIVERSITY_WEIGHTS if name != "none"]
 
 def create(**settings):
     torch.manual_seed(0)
-    return timm.create_model("ensemble_test_resnet", num_classes=3, **settings)
+    return timm.create_model("ensemble_test_resnet", num_classes=3, **{"members": 4, **settings})
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_every_parameter_gets_a_finite_gradient(images, objective, diversity, br
 
 
 def test_the_default_strength_does_not_depend_on_the_scale_of_the_features(images):
-    model = timm.create_model("ensemble_cifar_quick", num_classes=3, width=0.25)
+    model = timm.create_model("ensemble_cifar_quick", num_classes=3, width=0.25, members=4)
     scaled = copy.deepcopy(model)
     with torch.no_grad():
         model.fc.weight *= 10

@@ -1,4 +1,4 @@
-"""Teachers and linear probes in a user's own loop."""
+"""Teachers in a user's own loop."""
 
 import copy
 import math
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ensemble_plugins import Teachers
-from ensemble_plugins.classification import EnsembleTask, fold, linear_probe, member_outputs, wrap
+from ensemble_plugins.classification import EnsembleTask, fold, member_outputs, wrap
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def teacher():
 
 
 def student(**settings):
-    return timm.create_model("ensemble_test_resnet", num_classes=4, **settings)
+    return timm.create_model("ensemble_test_resnet", num_classes=4, members=4, **settings)
 
 
 def test_each_teacher_gets_its_own_normalisation_and_size(images):
@@ -91,16 +91,12 @@ def test_a_new_mobilenet_starts_near_chance_and_a_trained_one_is_unchanged(image
     assert wrap(trained).classifier.weight.equal(before)
 
 
-def test_a_linear_probe_fits_every_member_and_changes_nothing_else(images):
-    model, labels = student(), torch.arange(8) % 4
-    for _ in range(30):  # so that batch norm's statistics suit the images
-        member_outputs(model, images)
-    before = copy.deepcopy(model.state_dict())
-    linear_probe(model, [(images, labels), (images, torch.full((8,), -1))])
-    changed = {key for key, value in model.state_dict().items() if not value.equal(before[key])}
-    assert model.training
-    assert changed == {"fc.weight", "fc.bias"}
-    assert (member_outputs(model.eval(), images).members.argmax(2) == labels).all()
+def test_a_row_of_minus_ones_is_no_target_of_binary_cross_entropy(teacher, images):
+    task = EnsembleTask(student(teachers=[teacher]).eval(), nn.BCEWithLogitsLoss())
+    targets = torch.cat([torch.eye(4), -torch.ones(4, 4)])
+    known = member_outputs(task.trainable_module, images).members[:, :4]
+    expected = F.binary_cross_entropy_with_logits(known, torch.eye(4).expand_as(known))
+    torch.testing.assert_close(task(images, targets)["members"], expected)
 
 
 def test_the_teachers_loss_fades_to_nothing_and_resumes_where_it_was(teacher, images):
