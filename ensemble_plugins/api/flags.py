@@ -1,4 +1,4 @@
-"""The flags that name a run's models, and its time."""
+"""The flags that name a run's models, its time, its rate and what it resumes."""
 
 import math
 import re
@@ -16,6 +16,7 @@ from ensemble_plugins.engine.config.errors import config_errors
 from ensemble_plugins.engine.data.selection import in_scope, read_alike
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.runner.hooks.teaching import teaching_settings
+from ensemble_plugins.engine.workdir import files
 
 
 def _has_unlabelled_rows(config: Config) -> bool:
@@ -59,3 +60,21 @@ def with_time(run: Run, time: str | float | None) -> Run:
     if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
         raise ValueError(f"--time takes a length with its unit, as in 30m or 1h30m, got {time!r}")
     return replace(run, config=overridden(run.config, {"max_seconds": seconds}))
+
+
+def with_scaled_rate(run: Run) -> Run:
+    """Apply ``--auto-scale-lr``. Unless the config says otherwise, its rate suits one rank."""
+    scaling = {"base_batch_size": run.config.train_dataloader.get("batch_size", 1)}
+    scaling |= {**(run.config.get("auto_scale_lr") or {}), "enable": True}
+    return replace(run, config=overridden(run.config, {"auto_scale_lr": scaling}))
+
+
+def resumed_folder(checkpoint: Path, work_dir: str | Path | None) -> Path:
+    """Return the folder of the run that ``--resume CHECKPOINT`` names."""
+    folder = Path(work_dir or checkpoint.parent)
+    if not (checkpoint.is_file() and checkpoint.resolve() == (folder / files.LAST).resolve()):
+        raise ValueError(
+            f"--resume takes the {files.LAST} in a stopped run's work folder, got {checkpoint}: "
+            "to start from other weights, pass --cfg-options load_from=FILE"
+        )
+    return folder

@@ -33,7 +33,8 @@ def train(
     all_data: bool = False,
     seed: int | None = None,
     amp: bool = False,
-    resume: bool = False,
+    auto_scale_lr: bool = False,
+    resume: bool | str | Path = False,
     overwrite: bool = False,
     device: str | None = None,
 ) -> Results:
@@ -41,7 +42,7 @@ def train(
 
     ``cfg_options`` is a list of ``"key=value"``, or a dictionary of dotted keys.
     """
-    from ensemble_plugins.api.flags import with_models, with_time
+    from ensemble_plugins.api.flags import resumed_folder, with_models, with_scaled_rate, with_time
     from ensemble_plugins.api.preparation import new_run
     from ensemble_plugins.engine.config.editing import overridden
     from ensemble_plugins.engine.reports.run import write_run_report
@@ -50,13 +51,16 @@ def train(
 
     if resume and overwrite:
         raise ValueError("resume keeps the earlier run and overwrite replaces it: choose one")
+    if isinstance(resume, str | Path) and resume != "auto":
+        work_dir = resumed_folder(Path(resume), work_dir)
     reading = classes, columns, images, multi_label
     with new_run(config, "", data, work_dir, cfg_options, reading, device, overwrite) as run:
         run = with_time(with_models(run, model, teachers, unlabelled), time)
+        run = with_scaled_rate(run) if auto_scale_lr else run
         seed = run.config.get("randomness", {}).get("seed", 0) if seed is None else seed
         flags = {name: True for name, given in (("all_data", all_data), ("amp", amp)) if given}
         settings = overridden(run.config, {"randomness": {"seed": seed}, **flags})
-        metrics = train(budget.plan_training(replace(run, config=settings, resume=resume)))
+        metrics = train(budget.plan_training(replace(run, config=settings, resume=bool(resume))))
         write_run_report(run, metrics)
         return Results(metrics, run.work_dir)
 
@@ -73,6 +77,11 @@ def test(
     images: str | Path | None = None,
     multi_label: bool | None = None,
     model: str | None = None,
+    out: str | Path | None = None,
+    show: bool = False,
+    show_dir: str | Path | None = None,
+    wait_time: float = 2,
+    tta: bool = False,
     overwrite: bool = False,
     device: str | None = None,
 ) -> Results:
@@ -88,6 +97,9 @@ def test(
         if model:
             run.job.set_model(run.config, model)
         run = replace(run, config=following_training(run.config, trained), title=trained.path.name)
+        if out or show or show_dir or tta:
+            dump, drawn = (Path(path) if path else None for path in (out, show_dir))
+            run.job.set_test_flags(run.config, dump, show, drawn, wait_time, tta)
         write_run_report(run, metrics := evaluate_checkpoint(run, trained))
         return Results(metrics, run.work_dir)
 

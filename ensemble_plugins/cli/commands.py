@@ -87,11 +87,29 @@ def _failing_last(records: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]
         raise ValueError(errors[0] + more)
 
 
+def _launch(args: Namespace) -> None:
+    """Take mmdet's two flags for a launcher out of ``args``, and join the ranks that it started."""
+    launcher, rank = vars(args).pop("launcher"), vars(args).pop("local_rank")
+    if rank is not None:
+        os.environ.setdefault("LOCAL_RANK", str(rank))
+    if launcher in ("slurm", "mpi"):  # torchrun's ranks are joined in any case
+        try:
+            import_module("mmengine.dist").init_dist(launcher)
+        except KeyError as error:
+            raise ValueError(f"--launcher {launcher} needs the variable {error}") from None
+
+
 def train(args: Namespace) -> None:
+    if args.config is None:
+        if not isinstance(args.resume, str):
+            raise ValueError("name a config: a file, or one that `ensemble-plugins configs` lists")
+        args.config, args.resume = args.resume, True
+    _launch(args)
     _print_result(metrics := _call("runs.train", args), metrics.work_dir)
 
 
 def test(args: Namespace) -> None:
+    _launch(args)
     _print_result(metrics := _call("runs.test", args), metrics.work_dir)
 
 

@@ -77,14 +77,29 @@ def _add_config_changes(parser: argparse.ArgumentParser) -> None:
 
 def _add_run_options(parser: argparse.ArgumentParser, *, resumes: bool = False) -> None:
     add = parser.add_argument
-    add("config", help="a config file, or a name that `configs` lists")
+    config = add("config", help="a config file, or a name that `configs` lists")
     add("--data", type=Path, metavar="DIR", help="the data set")
     add("--work-dir", type=Path, metavar="DIR", help="for results (default: under work_dirs/)")
     _add_config_changes(parser)
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--overwrite", action="store_true", help="replace earlier results")
     if resumes:
-        existing.add_argument("--resume", action="store_true", help="continue a stopped run")
+        config.required = False  # in `--resume CONFIG`, argparse gives it to the flag
+        existing.add_argument(
+            "--resume",
+            nargs="?",
+            const=True,
+            default=False,
+            metavar="last.pth",
+            help="continue a stopped run",
+        )
+
+
+def _add_mmdet_flags(parser: argparse.ArgumentParser) -> Any:
+    add = parser.add_argument_group("as in mmdet's own script").add_argument
+    add("--launcher", choices=("none", "pytorch", "slurm", "mpi"), help="torchrun needs none")
+    add("--local-rank", "--local_rank", type=int, metavar="N", help="which a launcher passes")
+    return add
 
 
 def _add_models(parser: argparse.ArgumentParser) -> None:
@@ -124,10 +139,19 @@ def build_parser() -> argparse.ArgumentParser:
         "--all-data", action="store_true", help="train on every labelled image, and test nothing"
     )
 
+    add = _add_mmdet_flags(train)
+    add("--auto-scale-lr", action="store_true", help="scale the rate by all the ranks' batch")
+
     test = command("test", "test a checkpoint; write metrics.json")
     _add_run_options(test)
     test.add_argument("checkpoint", type=Path)
     test.add_argument("--model", metavar="NAME", help="a detector's backbone, as given to train")
+    add = _add_mmdet_flags(test)
+    add("--out", type=Path, metavar="FILE.pkl", help="also write the detections, as a pickle")
+    add("--show", action="store_true", help="show each image's detections in a window")
+    add("--show-dir", type=Path, metavar="DIR", help="draw them into DIR, in the log's folder")
+    add("--wait-time", type=float, default=2, metavar="S", help="for each image of --show")
+    add("--tta", action="store_true", help="fuse the detections of several views of each image")
 
     compare = command("compare", "train a config and its baseline; write report.html")
     _add_run_options(compare)

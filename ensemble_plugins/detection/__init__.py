@@ -9,7 +9,7 @@ mmcv_ops.provide()  # before anything imports mmcv.ops
 
 from ensemble_plugins.detection.acf import ACFDetector
 from ensemble_plugins.detection.backbone import TimmBackbone
-from ensemble_plugins.detection.data import aflw  # noqa: F401
+from ensemble_plugins.detection.data import aflw, coco_files  # noqa: F401
 from ensemble_plugins.detection.data.erasing import BatchOccluders, RandomObjectErasing
 from ensemble_plugins.detection.data.fddb import FDDBDataset
 from ensemble_plugins.detection.data.folder import CocoFolderDataset
@@ -28,7 +28,7 @@ from ensemble_plugins.detection.heads import (
     GridRetinaHead,
     GridRTMDetHead,
 )
-from ensemble_plugins.detection.host import channels_last, compiled_ops, loaders  # noqa: F401
+from ensemble_plugins.detection.host import channels_last, compiled_ops, loaders, ssd  # noqa: F401
 from ensemble_plugins.detection.teaching.detector import TaughtDetector
 from ensemble_plugins.detection.teaching.unlabelled import AddUnlabelled
 

@@ -133,6 +133,10 @@ class Job(ABC):
         """Apply ``--model``."""
         raise ValueError("--model does not apply to this config: set its model with --cfg-options")
 
+    def set_test_flags(self, config: Config, *args: Any, **kwargs: Any) -> None:
+        """Apply the flags that ``test`` shares with mmdet's own script."""
+        raise ValueError("--out, --show, --show-dir and --tta are for detectors: use `predict`")
+
     def calibrate(self, checkpoint: Checkpoint, given: float | list[Any]) -> Checkpoint:
         """Set a temperature or a threshold: the given one, or the best for these results."""
         raise NotImplementedError

@@ -27,6 +27,11 @@ def with_image(results: dict[str, Any], rgb: np.ndarray) -> dict[str, Any]:
     return {**results, "img": bgr, "img_shape": shape, "ori_shape": shape}
 
 
+def as_float32(results: dict[str, Any]) -> dict[str, Any]:
+    """Do what ``to_float32`` asks of mmdet's loading step."""
+    return {**results, "img": results["img"].astype(np.float32)}
+
+
 def load_image(results: dict[str, Any], levels: Levels = None) -> dict[str, Any]:
     """Do the work of ``LoadImageFromFile``, whose decoder fills a truncated image with grey."""
     rgb = np.asarray(read_image(Path(results["img_path"]), levels))
@@ -55,13 +60,15 @@ def with_our_loader(pipeline: list[Any], training: bool, levels: Levels) -> list
     """Swap the loading step at run time, so that the config stays one that stock mmdet reads."""
     load = partial(load_for_training if training else load_image, levels=levels)
 
-    def swapped(step: Any) -> Any:
+    def swapped(step: Any) -> list[Any]:
         kind = step["type"] if isinstance(step, dict) else ""
         if kind.endswith("AddUnlabelled"):
-            return {"levels": levels, **step}
-        return load if kind.endswith("LoadImageFromFile") else step
+            return [{"levels": levels, **step}]
+        if kind.endswith("LoadImageFromFile"):
+            return [load, as_float32] if step.get("to_float32") else [load]
+        return [step]
 
-    return list(map(swapped, pipeline))
+    return [each for step in pipeline for each in swapped(step)]
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from mmengine.dataset import pseudo_collate
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from ensemble_plugins.detection.data.dataset import naming_shape, with_image
+from ensemble_plugins.detection.data.dataset import as_float32, naming_shape, with_image
 from ensemble_plugins.detection.heads import STOCK_HEADS
 from ensemble_plugins.detection.teaching.config import PROJECTIONS, student_of
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
@@ -25,12 +25,17 @@ VISUALIZER = {
     "vis_backends": [{"type": "LocalVisBackend"}],
 }
 META_KEYS = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor")
+# What mmdet finds by name outside its registries: in mmcv.ops, and the steps of FPG.
+_LOOKED_UP = (
+    *("nms", "soft_nms", "RoIAlign", "RoIPool", "SimpleRoIAlign", "DeformRoIPoolPack"),
+    *("ModulatedDeformRoIPoolPack", "conv", "interpolation_conv", "last_conv"),
+)
 
 
 def check_types(config: Any, checkpoint: Checkpoint) -> None:
     """Refuse a ``type`` that is not registered: mmengine would import it, and mmcv evaluate it."""
     register_all_modules(init_default_scope=False)
-    known = {"nms", "soft_nms"}
+    known = set(_LOOKED_UP)
     for registry in (MODELS, TASK_UTILS, TRANSFORMS):
         known |= {*registry.module_dict, *registry.root.module_dict}
     for node in nested_dicts(config):
@@ -79,7 +84,8 @@ def stock_config(checkpoint: Checkpoint) -> dict[str, Any]:
     middle = [step for step in steps[1:-1] if not step["type"].endswith("LoadAnnotations")]
     own = set(steps[-1].get("meta_keys", ())) - {*META_KEYS, "ellipses", "instances"}
     pack = {"type": "PackDetInputs", "meta_keys": (*META_KEYS, *sorted(own))}  # CenterNet's border
-    pipeline = [{"type": "LoadImageFromFile"}, *middle, pack]
+    loading = {"type": "LoadImageFromFile"} | {k: True for k in ["to_float32"] if steps[0].get(k)}
+    pipeline = [loading, *middle, pack]
     check_types(pipeline, checkpoint)
     dataset: dict[str, Any] = {"type": "CocoDataset", "metainfo": {"classes": checkpoint.classes}}
     dataset |= {"ann_file": "", "data_prefix": {"img": ""}, "test_mode": True, "pipeline": pipeline}
@@ -134,8 +140,9 @@ def trained_detector(checkpoint: Checkpoint) -> Any:
 
 def image_steps(checkpoint: Checkpoint) -> Compose:
     """Return the test pipeline from after the image is loaded."""
+    loading, *steps = stock_config(checkpoint)["test_dataloader"]["dataset"]["pipeline"]
     with in_mmdet():
-        return Compose(stock_config(checkpoint)["test_dataloader"]["dataset"]["pipeline"][1:])
+        return Compose([as_float32, *steps] if loading.get("to_float32") else steps)
 
 
 @torch.no_grad()

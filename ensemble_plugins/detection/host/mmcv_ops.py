@@ -4,7 +4,7 @@ mmdet imports ``mmcv._ext`` whether or not a model uses it, mmcv has no hook for
 implementation, and mmcv 2.1 does not compile against current torch. The few ops that common
 detectors call exist in torchvision. Where compiled mmcv is installed, nothing here is used.
 
-An export carries a copy of this file: import only torch and torchvision here.
+An export carries a copy of this file: import only the hosts here.
 """
 
 import sys
@@ -62,6 +62,51 @@ class StandIn(ModuleType):
     def nms(self, boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
         boxes = torch.cat([boxes[:, :2], boxes[:, 2:] + offset], dim=1)
         return torchvision.ops.nms(boxes.float(), scores.float(), iou_threshold)
+
+    def softnms(
+        self,
+        boxes: Tensor,
+        scores: Tensor,
+        out: Tensor,
+        iou_threshold: float,
+        sigma: float,
+        min_score: float,
+        method: int,
+        offset: int,
+    ) -> Tensor:
+        """By ``method``, an overlapping box is dropped (0), or fades linearly (1) or by Gauss."""
+        wide = torch.cat([boxes[:, :2], boxes[:, 2:] + offset], dim=1).float()
+        left, scores, kept = torch.arange(len(boxes)), scores.float(), list[int]()
+        while len(left):
+            best = int(left[place := scores.argmax()])
+            out[len(kept), :4], out[len(kept), 4] = boxes[best], scores[place]
+            kept.append(best)
+            overlap = torchvision.ops.box_iou(wide[best, None], wide[left])[0].nan_to_num()
+            decay = torch.where(overlap < iou_threshold, 1, (1 - overlap) * method)
+            scores = scores * (torch.exp(-(overlap**2) / sigma) if method == 2 else decay)
+            stays = (scores >= min_score) & (left != best)
+            left, scores = left[stays], scores[stays]
+        return torch.tensor(kept, dtype=torch.long)
+
+    def ms_deform_attn_forward(
+        self, value: Tensor, shapes: Tensor, starts: Tensor, *sampling: Tensor, im2col_step: int
+    ) -> Tensor:
+        """mmcv has a plain form of deformable attention, which it takes only on a CPU."""
+        from mmcv.ops.multi_scale_deform_attn import multi_scale_deformable_attn_pytorch
+
+        return multi_scale_deformable_attn_pytorch(value, shapes, *sampling)
+
+    def ms_deform_attn_backward(
+        self, value: Tensor, shapes: Tensor, starts: Tensor, *others: Tensor, im2col_step: int
+    ) -> None:
+        places, weights, gradient, *outs = others
+        with torch.enable_grad():
+            inputs = [each.detach().requires_grad_() for each in (value, places, weights)]
+            mixed = self.ms_deform_attn_forward(
+                inputs[0], shapes, starts, *inputs[1:], im2col_step=1
+            )
+        for out, own in zip(outs, torch.autograd.grad(mixed, inputs, gradient), strict=True):
+            out.copy_(own)
 
     def sigmoid_focal_loss_forward(
         self, logits: Tensor, labels: Tensor, weight: Tensor, out: Tensor, **settings: float

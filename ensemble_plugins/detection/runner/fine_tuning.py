@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,13 @@ from mmengine import Config
 
 from ensemble_plugins.detection.export import stock
 from ensemble_plugins.detection.heads import STOCK_HEADS
+from ensemble_plugins.detection.runner.from_data import final_limits
 from ensemble_plugins.detection.teaching.config import student_of
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.config.editing import DELETE, loader_nodes, nested_dicts
 from ensemble_plugins.io.progress import say
 from ensemble_plugins.io.rows import read_text
+from ensemble_plugins.io.shipped import mmdet_folder
 
 TEACHER = "vit_small_patch14_dinov2.lvd142m"
 # The other keys describe the data and the schedule that the detector was first trained with.
@@ -28,6 +31,11 @@ _SCHEDULED_HOOKS = ("EMAHook", "PipelineSwitchHook", "SyncNormHook", "YOLOXModeS
 _MIXING = ("Mosaic", "MixUp")
 _DATA_KEYS = ("ann_file", "data_prefix", "metainfo")
 _LARGEST_BATCH = 8
+# Other detectors have losses or matchers that autocast refuses, or that need float32.
+_MIXED_PRECISION = (
+    *("ATSS", "CascadeRCNN", "FasterRCNN", "FCOS", "GFL", "RetinaNet", "RTMDet"),
+    *("SingleStageDetector", "YOLOX"),
+)
 _SCHEDULE = {
     "train_cfg": {"type": "EpochBasedTrainLoop", "max_epochs": None},
     "optim_wrapper": {
@@ -116,8 +124,22 @@ def published_weights(config: Path) -> str | None:
     """Return the address that mmdet's model zoo gives for the weights of one of its configs."""
     if not (listing := config.with_name("metafile.yml")).is_file():
         return None
-    models = yaml.safe_load(read_text(listing)).get("Models", ())
-    return next((m.get("Weights") for m in models if Path(m["Config"]).name == config.name), None)
+    content = yaml.safe_load(read_text(listing)) or []
+    models = content.get("Models", ()) if isinstance(content, dict) else content
+    own = (model for model in models if Path(model.get("Config", "")).name == config.name)
+    return next((model.get("Weights") for model in own), None)
+
+
+def _check_start(given: dict[str, Any], source: Path) -> None:
+    """Speak up where a config has no detector's weights to fine-tune."""
+    backbone = student_of(given["model"]).get("backbone") or {}
+    starts = nested_dicts(backbone.get("init_cfg"))
+    if backbone.get("pretrained") or any(_kind(start) == "Pretrained" for start in starts):
+        return say(f"{source.name} has no published weights, so only its backbone is pretrained")
+    advice = "pass --cfg-options load_from=FILE, or load_from=None to start from random weights"
+    if source.is_relative_to(mmdet_folder("configs")):
+        raise ValueError(f"mmdet has published no weights for {source.name}: {advice}")
+    warnings.warn(f"{source.name} names no weights to start from: {advice}", stacklevel=1)
 
 
 def _fine_tuning(given: dict[str, Any], source: str) -> Config:
@@ -126,8 +148,7 @@ def _fine_tuning(given: dict[str, Any], source: str) -> Config:
     for node in nested_dicts(model):
         if "num_classes" in node:
             node["num_classes"] = None
-    limits = student_of(model).get("test_cfg") or {}
-    if "nms" in limits:
+    if "nms" in (limits := final_limits(student_of(model))):
         limits.update(dict.fromkeys(limits.keys() & {"max_per_img", "nms_pre"}))
     batch = min(given["train_dataloader"].get("batch_size", 1), _LARGEST_BATCH)
     settings: dict[str, Any] = copy.deepcopy(_SCHEDULE) | {
@@ -143,6 +164,8 @@ def _fine_tuning(given: dict[str, Any], source: str) -> Config:
             hook for hook in given.get("custom_hooks") or () if _kind(hook) not in _SCHEDULED_HOOKS
         ],
     }
+    if _kind(student_of(model)) in _MIXED_PRECISION:
+        settings["amp"] = "auto"
     settings["optim_wrapper"]["paramwise_cfg"] = given.get("optim_wrapper", {}).get("paramwise_cfg")
     return Config(settings | {key: given[key] for key in _KEPT if key in given})
 
@@ -156,6 +179,8 @@ def fine_tuned(config: Config, data: Path, options: Collection[str]) -> Config:
     else:
         source, given = config.filename, config.to_dict()
         given["load_from"] = given.get("load_from") or published_weights(Path(source))
+        if not given["load_from"] and "load_from" not in options:
+            _check_start(given, Path(source))
     say(f"{Path(source).name}: the data, classes and schedule are set for fine-tuning on {data}")
     return _fine_tuning(given, source)
 

@@ -94,13 +94,23 @@ def detection_limits(records: Sequence[Record]) -> dict[str, int]:
     return {"max_per_img": most, "nms_pre": _CANDIDATES_EACH * most}
 
 
+def final_limits(model: dict[str, Any]) -> dict[str, Any]:
+    """Return the part of ``test_cfg`` that caps the detections: the second of two stages."""
+    settings = model.get("test_cfg") or {}
+    return settings.get("rcnn") or settings
+
+
 def _fill_limits(config: Config, trained: Checkpoint | None) -> None:
-    settings = config.model.get("test_cfg") or {}
+    settings = final_limits(config.model)
     if keys := [key for key in ("max_per_img", "nms_pre") if settings.get(key, 0) is None]:
         stages = ("test",) if trained else ("train", "test")
         limits = detection_limits([each for stage in stages for each in _records(config, stage)])
-        stored = student_of(trained.config.get("model", {})).get("test_cfg") if trained else None
-        settings.update({key: max(limits[key], (stored or {}).get(key) or 0) for key in keys})
+        stored = final_limits(student_of(trained.config.get("model", {}))) if trained else {}
+        settings.update({key: max(limits[key], stored.get(key) or 0) for key in keys})
+        if (cap := settings.get("max_per_img") or 0) > _FEWEST_DETECTIONS:
+            proposals = config.model.test_cfg.get("rpn") or {}
+            for key in proposals.keys() & limits.keys():
+                proposals[key] = max(proposals[key], _CANDIDATES_EACH * cap)
 
 
 def fill_from_data(config: Config, trained: Checkpoint | None) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from mmdet.models import SingleStageDetector
 from mmdet.utils import register_all_modules
 from mmengine import Config
 from PIL import Image
@@ -15,9 +16,11 @@ from torch import Tensor, nn
 
 from ensemble_plugins.detection.acf import export as acf
 from ensemble_plugins.detection.data.checks import check_mmdet_data
+from ensemble_plugins.detection.data.coco_files import follow_coco_files
 from ensemble_plugins.detection.data.demo import write_demo_data
 from ensemble_plugins.detection.export import stock
 from ensemble_plugins.detection.export.folder import WEIGHTS, write_export
+from ensemble_plugins.detection.export.whole_pass import WithImageShapes
 from ensemble_plugins.detection.host import mmcv_ops
 from ensemble_plugins.detection.runner.config import (
     fill_normalisation,
@@ -30,6 +33,7 @@ from ensemble_plugins.detection.runner.config import (
 from ensemble_plugins.detection.runner.fine_tuning import fine_tuned, set_baseline
 from ensemble_plugins.detection.runner.from_data import fill_from_data
 from ensemble_plugins.detection.runner.fusion import combine
+from ensemble_plugins.detection.runner.script_flags import set_test_flags
 from ensemble_plugins.detection.runner.teachers import set_teachers, set_unlabelled, trace_views
 from ensemble_plugins.detection.teaching.config import PROJECTIONS, student_of
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
@@ -49,6 +53,7 @@ class DetectionJob(Job):
     write_demo_data = staticmethod(write_demo_data)
     set_baseline = staticmethod(set_baseline)
     set_model = staticmethod(set_backbone)
+    set_test_flags = staticmethod(set_test_flags)
     load_model = staticmethod(stock.trained_detector)
     combine = staticmethod(combine)
 
@@ -72,6 +77,7 @@ class DetectionJob(Job):
         register_all_modules(init_default_scope=False)
         set_teachers(config, trained)
         with stock.in_mmdet():
+            follow_coco_files(config, trained)
             check_mmdet_data(config, training=not trained)
             fill_sizes(config, trained)
             fill_from_data(config, trained)
@@ -108,7 +114,9 @@ class DetectionJob(Job):
         steps = stock.stock_config(checkpoint)["test_dataloader"]["dataset"]["pipeline"]
         scale = next((step["scale"] for step in steps if step.get("scale")), (640, 640))
         width, height = (-(-side // 32) * 32 for side in scale)
-        return stock.stock_detector(checkpoint), torch.randn(2, 3, height, width)
+        detector = stock.stock_detector(checkpoint)
+        is_dense = isinstance(detector, SingleStageDetector)
+        return detector if is_dense else WithImageShapes(detector), torch.randn(2, 3, height, width)
 
     def export(self, checkpoint: Checkpoint, folder: Path) -> float:
         if acf.is_face_detector(checkpoint):
@@ -117,9 +125,12 @@ class DetectionJob(Job):
         written = write_export(folder, config, checkpoint.classes, weights)
         exported: Any
         exported, images = self.deployed(written)
-        trained = stock.trained_detector(checkpoint)
+        exported, trained = (
+            getattr(exported, "detector", exported),
+            stock.trained_detector(checkpoint),
+        )
         features = [detector.extract_feat(images[:1]) for detector in (trained, exported)]
-        if hasattr(trained, "bbox_head"):
+        if isinstance(trained, SingleStageDetector):  # any other is compared on a photo
             features = [trained.bbox_head(features[0]), exported.bbox_head(features[1])]
         return largest_difference(*features)
 

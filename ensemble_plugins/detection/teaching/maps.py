@@ -108,7 +108,11 @@ class PatchMaps(TeacherMaps):
         self.network, self.patch = network, None
         self.size = size if network.pretrained_cfg.get("fixed_input_size") else None
         embed: Any = getattr(network, "patch_embed", None)
-        if hasattr(network, "dynamic_img_size") and type(embed) is PatchEmbed:
+        self.norm = "hiera" not in type(network).__module__  # which refuses to norm its maps
+        # Swin's windows and EVA's rotary embedding suit only the size that they were built for.
+        is_plain = hasattr(network, "dynamic_img_size") and hasattr(network, "num_prefix_tokens")
+        has_fixed_rope = getattr(getattr(network, "rope", None), "feat_shape", None)
+        if is_plain and not has_fixed_rope and type(embed) is PatchEmbed:
             # This is what timm's dynamic_img_size=True does, which only a constructor takes.
             network.dynamic_img_size, self.patch = True, embed.patch_size
             embed.strict_img_size, embed.flatten, embed.output_fmt = False, False, Format.NHWC
@@ -120,7 +124,9 @@ class PatchMaps(TeacherMaps):
             size = [-(-side // _STRIDE) * patch for side, patch in sides]
         if size:
             images = F.interpolate(images.float(), size, mode="bilinear")
-        return self.network.forward_intermediates(images, 1, norm=True, intermediates_only=True)
+        return self.network.forward_intermediates(
+            images, indices=1, norm=self.norm, intermediates_only=True
+        )
 
     def pupils(self, backbone: Sequence[Tensor], neck: Sequence[Tensor]) -> Sequence[Tensor]:
         return [standardised(each, floor=0.01) for each in backbone[-2:]]

@@ -191,7 +191,7 @@ class _Comparison:
             "members": metrics["members"],
             "scores": scores,
             "mean": statistics.fmean(scores),
-            "flops": metrics["members"] * summaries[arm]["flops"],
+            "flops": summaries[arm]["flops"] and metrics["members"] * summaries[arm]["flops"],
             "share_kept": share_kept(ours, single, statistics.fmean(scores), self.metric),
         }
 

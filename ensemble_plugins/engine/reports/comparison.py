@@ -20,6 +20,12 @@ def _arms(comparison: dict[str, Any]) -> dict[str, Any]:
     return first | comparison["rivals"]
 
 
+def _costs(model: dict[str, Any]) -> list[str]:
+    """Return the parameters and MFLOPs, where they were counted."""
+    parameters, flops = model.get("parameters"), model["flops"]
+    return ["" if parameters is None else f"{parameters:,}", f"{flops / 1e6:,.1f}" if flops else ""]
+
+
 def table_rows(comparison: dict[str, Any]) -> list[list[str]]:
     """Return a header, then one row for each arm."""
     rows = [["", comparison["metric"], "each seed", "training", "parameters", "MFLOPs"]]
@@ -31,20 +37,17 @@ def table_rows(comparison: dict[str, Any]) -> list[list[str]]:
                 f"{arm['mean']:.4f}{spread}",
                 " ".join(f"{score:.4f}" for score in arm["scores"]),
                 f"{statistics.fmean(arm['train_seconds']):.0f} s",
-                f"{arm['parameters']:,}",
-                f"{arm['flops'] / 1e6:,.1f}",
+                *_costs(arm),
             ]
         )
     for each in comparison.get("teachers", ()):
         score, weight = "" if each["score"] is None else f"{each['score']:.4f}", each["weight"]
-        costs = f"{each['parameters']:,}", f"{each['flops'] / 1e6:,.1f}"
+        costs = _costs(each)
         rows.append([f"teacher: {each['name']} (weight {weight:.2f})", score, "", "", *costs])
     if ceiling := comparison.get("ceiling"):
         name = f"ceiling: {ceiling['members']} {ceiling['of']} together"
         scores = " ".join(f"{score:.4f}" for score in ceiling["scores"])
-        rows.append(
-            [name, f"{ceiling['mean']:.4f}", scores, "", "", f"{ceiling['flops'] / 1e6:,.1f}"]
-        )
+        rows.append([name, f"{ceiling['mean']:.4f}", scores, "", *_costs(ceiling)])
     return rows
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from mmengine import Config, DefaultScope
+from mmengine import Config, DefaultScope, MessageHub
 from mmengine.dist import all_reduce
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -20,6 +20,8 @@ BATCHES = 32
 def refresh_statistics(job: Job, model: Any, config: Config) -> None:
     """Measure on training images, and leave every rank with the same statistics."""
     loader, mode = copy.deepcopy(job.batch_norm_loader(config))
+    if (hub := MessageHub.get_current_instance()).get_info("iter") is None:
+        hub.update_info("iter", 0)  # which YOLOX's resizing of batches reads
 
     def batches() -> Iterator[Any]:  # not built for a model without batch norm
         with DefaultScope.overwrite_default_scope(config.get("default_scope", "mmengine")):

@@ -12,6 +12,7 @@ from mmengine.dist import get_rank
 from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
+from ensemble_plugins.engine.runner.spawning import with_our_imports
 from ensemble_plugins.io.parallel import cores_at_hand
 
 _WORKER_KEYS = ("num_workers", "persistent_workers", "pin_memory", "prefetch_factor", "timeout")
@@ -71,6 +72,8 @@ class Loader(DataLoader):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         if getattr(self.dataset, "is_in_memory", False):  # perhaps in the device's
             self.num_workers, self.pin_memory, self.timeout = 0, False, 0
+        if self.num_workers:
+            self.multiprocessing_context = with_our_imports(self.multiprocessing_context)
         yield from super().__iter__()
 
 

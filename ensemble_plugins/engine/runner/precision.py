@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from mmengine import Config
@@ -46,6 +47,27 @@ def training_precision(config: Config, device: str) -> torch.autocast:
     if wrapper == "AmpOptimWrapper":
         return torch.autocast(kind, getattr(torch, config.optim_wrapper.get("dtype") or "float16"))
     return torch.autocast(kind, torch.bfloat16, wrapper == BFloat16OptimWrapper.__name__)
+
+
+def _with_second_column(conv: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    maps, *others = inputs
+    return torch.nn.functional.pad(maps, (0, 1)) if maps.shape[-1] == 1 else maps, *others
+
+
+@contextmanager
+def sound_convolutions(model: torch.nn.Module, config: Config) -> Iterator[None]:
+    """Avoid a fault of torch's bfloat16 on a CPU: wrong gradients at stride 2 on a map one wide.
+
+    A column of zeros is what the padding holds there, so the outputs are the same.
+    """
+    with ExitStack() as stack:
+        if get_device() == "cpu" and config.optim_wrapper.get("type") == "BFloat16OptimWrapper":
+            for conv in model.modules():
+                if isinstance(conv, torch.nn.Conv2d) and conv.stride[1] > 1:
+                    is_centred = conv.kernel_size[1] == 2 * int(conv.padding[1]) + 1
+                    if is_centred and conv.padding_mode == "zeros" and conv.padding[1]:
+                        stack.enter_context(conv.register_forward_pre_hook(_with_second_column))
+        yield
 
 
 @contextmanager

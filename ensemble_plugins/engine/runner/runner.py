@@ -23,7 +23,7 @@ from ensemble_plugins.engine.config.errors import refuse_if_out_of_memory
 from ensemble_plugins.engine.runner import find_loader
 from ensemble_plugins.engine.runner.loaders import build_loader
 from ensemble_plugins.engine.runner.logs import PatientHub, log_norm_patiently
-from ensemble_plugins.engine.runner.precision import fast_kernels
+from ensemble_plugins.engine.runner.precision import fast_kernels, sound_convolutions
 from ensemble_plugins.io.downloads import explaining_download
 from ensemble_plugins.io.weights import loading_no_code
 from ensemble_plugins.teachers.lessons import Lessons
@@ -146,7 +146,7 @@ class QuietRunner(Runner):
     def stepping(self) -> Iterator[None]:
         """Use the device's fast kernels, and blame the config if the first step fails."""
         try:
-            with fast_kernels(self.cfg):
+            with fast_kernels(self.cfg), sound_convolutions(self.model, self.cfg):
                 yield
         except (AssertionError, RuntimeError) as error:
             refuse_if_out_of_memory(error)

@@ -1,5 +1,6 @@
 """Saving a finished model, and scoring it with the config's test loop."""
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -38,13 +39,21 @@ def save(run: Run, model: Checkpoint) -> Checkpoint:
     return files.save(model.with_meta(format_version=FORMAT_VERSION), run.work_dir / files.FINAL)
 
 
+def _costs(job: Job, trained: Checkpoint) -> dict[str, Any]:
+    """Return the parameters and operations. A count that fails must not cost a run its scores."""
+    costs: dict[str, Any] = dict.fromkeys(("parameters", "flops"))
+    try:
+        network, inputs = job.deployed(trained)
+        costs["parameters"] = sum(parameter.numel() for parameter in network.parameters())
+        costs["flops"] = count_flops(network, inputs[:1])
+    except Exception as error:  # a host's model can raise anything on a bare tensor
+        warnings.warn(f"The model's operations were not counted: {error!r}", stacklevel=1)
+    return costs
+
+
 def _costs_and_history(job: Job, trained: Checkpoint) -> dict[str, Any]:
     """Return what a model costs, and what its checkpoint says of how it was made."""
-    network, inputs = job.deployed(trained)
-    facts = {
-        "parameters": sum(parameter.numel() for parameter in network.parameters()),
-        "flops": count_flops(network, inputs[:1]),
-    }
+    facts = _costs(job, trained)
     if "train_seconds" in trained.meta:
         facts["train_seconds"] = round(trained.meta["train_seconds"], 2)
     return facts | {

@@ -23,6 +23,8 @@ def follow_earlier_runs(config: Config, work_dir: Path) -> None:
     for path in (*work_dir.glob(SETTINGS), *work_dir.glob(f"*/*/{SETTINGS}")):
         stored = read_json(path) if b'"train_dataloader"' in path.read_bytes() else {}
         dataset = stored.get("train_dataloader", {}).get("dataset", {})
+        if stored and "amp" not in stored and config.get("amp") == "auto":
+            config.pop("amp")  # mmdet's configs were fine-tuned without it
         if is_earlier(stored):
             set_default(config, **EARLIER_READING)
         elif dataset.get("stable_splits") is False:

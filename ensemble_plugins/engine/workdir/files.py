@@ -36,7 +36,7 @@ _RUN_NAME = rb"\nexperiment_name = '[0-9a-f]{8}'\r?\n"  # in the config that a R
 # By name or by suffix: all that such a file holds, whichever release wrote it.
 _SIGNATURES = {
     SETTINGS: (rb'"train_dataloader": ', rb'"job": '),
-    METRICS: (rb'\n  "parameters": \d+,\r?\n  "flops": ',),
+    METRICS: (rb'\n  "parameters": \w+,\r?\n  "flops": ',),
     BUDGET: (_VERSIONED, rb'"max_seconds": ', rb'"share": '),
     CEILING: (_VERSIONED, rb'"stamps": '),
     CHOICE: (_VERSIONED, rb'"settings": ', rb'"trials": '),

@@ -1,5 +1,6 @@
 """A folder of labelled boxes in any of the three formats, and its splits."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -36,12 +37,20 @@ def _format_of(root: Path, files: list[Path]) -> str:
     return "voc" if xml else "yolo"
 
 
+def _each_once(images: Iterable[BoxImage]) -> dict[object, BoxImage]:
+    """Return the photos by their files. One that is listed twice has the boxes of both entries."""
+    found: dict[object, BoxImage] = {}
+    for image in images:
+        if first := found.get(key := file_identity(image.path)):
+            others = [each for each in first.objects if each not in image.objects]
+            image = replace(image, objects=others + image.objects)
+        found[key] = image
+    return found
+
+
 def _keep_apart(folder: BoxFolder) -> None:
     """Leave each image in one part. A part that only repeats the training images is no part."""
-    parts = {
-        name: {file_identity(image.path): image for image in folder.parts.get(name, ())}
-        for name in ("test", "val", "train")
-    }
+    parts = {name: _each_once(folder.parts.get(name, ())) for name in ("test", "val", "train")}
     folder.parts, taken = {}, set[object]()
     for name, images in parts.items():
         if name != "train" and images and images.keys() == parts["train"].keys():

@@ -138,3 +138,31 @@ def test_a_two_stage_detector_takes_a_step_in_bfloat16(guarded):
     losses["loss_cls"].backward()
     assert model.backbone.conv1.weight.grad.isfinite().all()
     assert model.backbone.conv1.weight.grad.any()
+
+
+@pytest.mark.parametrize(
+    ("method", "faded"), [("naive", []), ("linear", [0.6 / 3]), ("gaussian", [0.6 * 0.41111])]
+)
+def test_soft_nms_fades_the_overlapping_box(method, faded):
+    from mmcv.ops import soft_nms
+
+    boxes = torch.tensor([[0.0, 0, 10, 10], [2, 0, 12, 10], [20, 20, 30, 30]])  # an IoU of 2/3
+    found, order = soft_nms(boxes, torch.tensor([0.6, 0.9, 0.4]), 0.5, 0.5, method=method)
+    assert found[:, 4].tolist() == pytest.approx([0.9, 0.4, *faded], abs=1e-5)
+    assert order.tolist() == [1, 2, 0][: len(found)]
+    assert torch.equal(found[:, :4], boxes[order])
+
+
+@pytest.mark.skipif(mmcv_ops.are_compiled(), reason="the compiled op has no kernel for a CPU")
+def test_the_deformable_attention_that_a_gpu_calls_equals_the_plain_form():
+    from mmcv.ops import multi_scale_deform_attn as attention
+
+    shapes, starts = torch.tensor([[3, 2], [1, 2]]), torch.tensor([0, 6])
+    sizes = (1, 8, 2, 4), (1, 5, 2, 2, 3, 2), (1, 5, 2, 2, 3)
+    inputs = [torch.rand(size, requires_grad=True) for size in sizes]
+    function = attention.MultiScaleDeformableAttnFunction
+    same_value_and_gradient(
+        lambda x: function.apply(x[0], shapes, starts, *x[1:], 64),
+        lambda x: attention.multi_scale_deformable_attn_pytorch(x[0], shapes, *x[1:]),
+        inputs,
+    )

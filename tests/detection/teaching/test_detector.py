@@ -13,7 +13,7 @@ from mmengine import MessageHub
 
 from ensemble_plugins.detection import TaughtDetector
 from ensemble_plugins.detection.runner.teachers import set_teachers
-from ensemble_plugins.detection.teaching.maps import NeckMaps, PatchMaps
+from ensemble_plugins.detection.teaching.maps import NeckMaps, PatchMaps, load_maps
 from ensemble_plugins.engine.config.editing import baseline_of
 from ensemble_plugins.engine.config.loading import load_config
 
@@ -168,3 +168,19 @@ def test_the_key_teaching_sets_the_fade_and_no_setting_is_ignored():
     config.teaching = {"weight": 2}
     with pytest.raises(ValueError, match=r"teaching\.weight: set model\.teacher_weight"):
         set_teachers(config, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "small"),
+    [
+        ("eva02_tiny_patch14_224", {"depth": 1}),
+        ("swin_tiny_patch4_window7_224", {"depths": (2, 1, 1, 1), "embed_dim": 24}),
+        ("hiera_tiny_224", {"stages": (1, 1, 1, 1), "embed_dim": 16}),
+    ],
+)
+def test_a_transformer_with_a_fixed_layout_gives_its_map(name, small):
+    network = timm.create_model(name, **small).eval()
+    (ours,) = load_maps(network).network(images := torch.rand(1, 3, 64, 96))
+    whole = F.interpolate(images, (224, 224), mode="bilinear")
+    options = {"norm": "hiera" not in name, "intermediates_only": True}
+    torch.testing.assert_close([ours], network.forward_intermediates(whole, indices=1, **options))

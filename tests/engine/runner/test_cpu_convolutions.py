@@ -2,9 +2,11 @@ import copy
 
 import pytest
 import torch
+from mmengine import Config
 from torch import nn
 
 from ensemble_plugins.engine.runner.memory_format import channels_last
+from ensemble_plugins.engine.runner.precision import sound_convolutions
 
 
 def results(layer, maps):
@@ -34,3 +36,13 @@ def test_a_depthwise_convolution_in_bfloat16_is_torchs(kernel, side, stride, pad
     wanted, wanted_gradients = results(layer, maps)
     for ours, theirs in zip((output, *gradients), (wanted, *wanted_gradients), strict=True):
         assert (ours - theirs).abs().max() < 0.03 * theirs.abs().max()
+
+
+def test_bfloat16_gradients_hold_at_stride_2_on_a_map_one_wide(monkeypatch):
+    monkeypatch.setattr("mmengine.device.utils.DEVICE", "cpu")
+    conv, maps = torch.nn.Conv2d(64, 256, 3, 2, 1), torch.randn(2, 64, 8, 1)
+    expected = torch.autograd.grad(conv(maps).sum(), conv.weight)
+    config = Config({"optim_wrapper": {"type": "BFloat16OptimWrapper"}})
+    with sound_convolutions(conv, config), torch.autocast("cpu", torch.bfloat16):
+        total = conv(maps).sum()
+    torch.testing.assert_close(torch.autograd.grad(total, conv.weight), expected, atol=0.1, rtol=0)

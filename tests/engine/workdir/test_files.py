@@ -1,5 +1,6 @@
 """A run deletes and replaces only what a run wrote."""
 
+import time
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,7 @@ def test_overwriting_takes_the_runs_own_files_and_no_others(cli, plain):
         "run/stages/mine/20200101_000000/notes.txt",
         logs / "notes.txt",
     )
+    time.sleep(1)  # a log folder is named by the second
     cli("train", *plain, *HERE)
     assert all(path.exists() for path in theirs)
     assert [*logs.iterdir()] == [logs / "notes.txt"]
