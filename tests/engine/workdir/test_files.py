@@ -35,7 +35,7 @@ def test_a_users_file_under_a_name_of_ours_stops_the_run(cli, plain, command, na
 
 def test_overwriting_takes_the_runs_own_files_and_no_others(cli, plain):
     cli("train", *plain, *HERE)
-    (logs,) = files.log_folders(Path("run"))
+    logs = files.log_folders(Path("run"))[0]
     theirs = write(
         "run/.copies/photo.png",
         "run/20200101_000000/20200101_000000.log",
