@@ -4,6 +4,8 @@ The training sets are small, so that the suite fits on a CPU. What that leaves o
 validation, since a hundred images cannot tell two recipes apart.
 """
 
+import csv
+import json
 import random
 import shutil
 from collections.abc import Callable
@@ -14,8 +16,9 @@ from PIL import ImageOps
 
 from ensemble_plugins.io.atomic import staged
 from ensemble_plugins.io.images import read_image
-from ensemble_plugins.io.labels.cutting import hold_out
+from ensemble_plugins.io.labels.cutting import cut_images, hold_out
 from ensemble_plugins.io.labels.samples import Sample, class_names, read_labelled
+from ensemble_plugins.io.labels.splits import read_parts
 
 Parts = dict[str, list[Sample]]
 LABELLED, UNLABELLED, MARKET = "labelled", "unlabelled", "market"
@@ -130,6 +133,14 @@ def _write_market(root: Path, folder: Path) -> None:
                 shutil.copyfile(path, folder / name / path.name)
 
 
+def _posters(root: Path) -> Parts:
+    """About 1,500 posters train, 500 validate and 2,000 test."""
+    posters = read_parts(root / "train.csv", multi_label=True)["train"]
+    rest, test = cut_images(random.Random(0).sample(posters, 4000), "test", 0.5)
+    train, val = cut_images(rest, "val", 0.25)
+    return {"train": train, "val": val, "test": test}
+
+
 SPLITS: dict[str, Callable[[Path], Parts]] = {
     "birds": _birds,
     "groceries": _groceries,
@@ -140,6 +151,7 @@ SPLITS: dict[str, Callable[[Path], Parts]] = {
     "few_birds": _few_birds,
     "packages": _packages,
     "pets": _two_classes,
+    "posters": _posters,
     "catalogue_birds": _with_catalogue(_unseen_birds),
     "catalogue_groceries": _with_catalogue(_unseen_groceries),
 }
@@ -149,6 +161,7 @@ def write_splits(name: str, root: Path, folder: Path, side: int) -> None:
     """Write the data set at ``root`` as ``train/``, ``val/`` and ``test/``, once.
 
     They go into ``folder/labelled``, and any unlabelled images into ``folder/unlabelled``.
+    Images with several labels get a table for each part, in place of a folder for each class.
     """
     if folder.exists():
         return
@@ -156,7 +169,9 @@ def write_splits(name: str, root: Path, folder: Path, side: int) -> None:
         if name == MARKET:  # whose files' names hold their cameras
             return _write_market(root, scratch / LABELLED)
         for part, samples in SPLITS[name](root).items():
-            for path, label, *_ in samples:
+            rows = []
+            for sample in samples:
+                path, label = sample.path, sample.label if sample.labels is None else ""
                 place = scratch / (part if part == UNLABELLED else f"{LABELLED}/{part}/{label}")
                 place.mkdir(parents=True, exist_ok=True)
                 image = ImageOps.cover(read_image(path), (side, side))
@@ -164,3 +179,7 @@ def write_splits(name: str, root: Path, folder: Path, side: int) -> None:
                 while target.exists():  # the groceries' own splits repeat their files' names
                     target = target.with_stem(f"{target.stem}_")
                 image.save(target)
+                rows += [] if label else [(f"{part}/{target.name}", json.dumps(sample.labels))]
+            if rows:
+                with (scratch / LABELLED / f"{part}.csv").open("w", encoding="utf-8") as file:
+                    csv.writer(file, lineterminator="\n").writerows([("path", "labels"), *rows])
