@@ -42,7 +42,7 @@ class KeptRuns(Runs):
         super().__init__(run)
         self.study, self.data_set = study, data_set
 
-    def _plan(self, arms: Mapping[str, Config], folders: Sequence[Path]) -> float:
+    def _plan(self, arms: Mapping[str, Config]) -> float:
         """Make no forecast, whose trial steps would add to a study's time."""
         return 1.0
 

@@ -37,6 +37,7 @@ optim_wrapper = dict(
     clip_grad=dict(max_norm=5),
 )
 auto_lr = dict(factor=1.75)
+auto_epochs = dict(passes=12)  # more suit the training classes better, and new ones worse
 param_scheduler = [
     dict(type="LinearLR", start_factor=0.05, by_epoch=False, end=20),
     dict(

@@ -64,15 +64,19 @@ def following_load_from(config: Config) -> Config:
     return settled(config, stored["model"]) if stored.get("job") == config.job else config
 
 
-def _trial_config(config: Config, settings: dict[str, Any]) -> Config:
+def _trial_config(run: Run, settings: dict[str, Any]) -> Config:
     """Return a short run of the single model, which is the same for every arm and seed."""
     changes: dict[str, Any] = dict.fromkeys(
         ("choose", "all_data", "calibrate", "merge", "validate"), DELETE
     )
     trial = overridden(
-        baseline_of(config), changes | {"model": settings, "randomness": {"seed": 0}}
+        baseline_of(run.config), changes | {"model": settings, "randomness": {"seed": 0}}
     )
-    return shortened(with_epochs(tested_on_validation(trial)), config.choose.get("length", 1))
+    trial = tested_on_validation(trial)
+    if trial.train_cfg.get("max_epochs") == "auto":  # which counts a configured data set
+        run.job.configure(configured := overridden(trial, {}), None)
+        trial.train_cfg = with_epochs(configured).train_cfg
+    return shortened(trial, run.config.choose.get("length", 1))
 
 
 def search_choices(run: Run, train: Callable[[str, Config], dict[str, Any]]) -> dict[str, Any]:
@@ -95,7 +99,7 @@ def search_choices(run: Run, train: Callable[[str, Config], dict[str, Any]]) -> 
     seconds = []
 
     def timed(name: str, settings: dict[str, Any]) -> dict[str, Any]:
-        metrics = train(name, _trial_config(config, settings))
+        metrics = train(name, _trial_config(run, settings))
         seconds.append(metrics.get("train_seconds", 0))
         return metrics
 
