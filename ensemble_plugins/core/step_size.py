@@ -1,25 +1,27 @@
 """A range test for the learning rate: how far a network's weights can move in one step."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 _CHANGE, _FIRST_TRY, _TRIES = 0.3, 1e-4, 4
-_USUAL_WEIGHT = 0.1
+_USUAL_WEIGHT, _LEAST_TURN = 0.1, 0.0035
 
 
-def stiffness(parameters: Iterable[Tensor]) -> float:
-    """Return the factor, at least 1, by which a network with large weights needs a higher rate.
+def for_weights_of(network: nn.Module, step: float) -> float:
+    """Return a range test's ``step``, raised where it is too small for the network's matrices.
 
-    Adam's steps do not grow with a weight. Where the matrices are large, as after pretraining with
-    LAMB, they hardly turn at a rate that the most sensitive layers set.
-
-    >>> stiffness([torch.full((2, 2), 0.03)]), round(stiffness([torch.full((2, 2), 0.25)]), 3)
-    (1.0, 2.5)
+    Adam's steps do not grow with a weight. Large matrices, as after pretraining with LAMB, hardly
+    turn at a rate that the most sensitive layers set. And batch norm magnifies any change in a
+    channel that the images leave nearly constant, which says nothing of what training can bear.
     """
-    sizes = [p.detach().square().mean().sqrt() for p in parameters if p.ndim > 1]
-    return max(1.0, torch.stack(sizes).median().item() / _USUAL_WEIGHT)
+    sizes = [p.detach().square().mean().sqrt() for p in network.parameters() if p.ndim > 1]
+    size = torch.stack(sizes).median().item()
+    norms = sum(isinstance(layer, _BatchNorm) for layer in network.modules())
+    least = _LEAST_TURN * size if 2 * norms >= len(sizes) else 0
+    return max(step * max(1, size / _USUAL_WEIGHT), least)
 
 
 def tolerated_step(

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ensemble_plugins.core.checks import check_weight
-from ensemble_plugins.core.step_size import stiffness, tolerated_step
+from ensemble_plugins.core.step_size import for_weights_of, tolerated_step
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.config.editing import overridden, section
 from ensemble_plugins.engine.config.errors import config_errors
@@ -65,7 +65,7 @@ def _range_test(run: Run, start: Checkpoint | None) -> float:
     targets = labels[::2].to(hidden) if labels.ndim > 1 else labels[::2]
     loss = F.cross_entropy(F.linear(hidden, head.to(hidden)), targets)
     step = tolerated_step([*network.parameters()], loss, lambda: features(images[1::2]))
-    return step * stiffness(network.parameters())
+    return for_weights_of(network, step)
 
 
 def find_learning_rate(run: Run, start: Checkpoint | None = None) -> Run:
