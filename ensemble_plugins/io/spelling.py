@@ -34,7 +34,7 @@ def merged_spellings(names: Iterable[str]) -> dict[str, str]:
     merged = {}
     for name in sorted(names):
         loose = _loosely(re.sub(r"^(\d+),0+$", r"\1", tidy(name.removeprefix("'")))).casefold()
-        words = [word.lstrip("0") or "0" for word in re.findall(r"\d+|[^\d\s.\-]+", loose)]
+        words = [word.lstrip("0") or "0" for word in re.findall(r"\d+|[^\d\s.\-+#/:]+", loose)]
         merged[name] = first.setdefault(tuple(words or [name]), name)
     return merged
 

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from ensemble_plugins.io.rows import Row
 
-_MISSING = re.compile(r"(?i:#?n/a|<na>|#na|null|-?nan|#[a-z/0]+[!?])|NA|na|NaT|\\N")
+_MISSING = re.compile(
+    r"(?i:#?n/a( n/a)?|n\.a\.?|<na>|#n(a|v|/d)|[<(]?null[>)]?|-?nan|#[a-z/0]+[!?])|NA|na|NaT|\\N"
+)
 
 
 class Entry(NamedTuple):

@@ -1,6 +1,7 @@
 """Labels as one 0/1 column each."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from ensemble_plugins.io.labels.entries import is_missing
@@ -11,7 +12,8 @@ _WORDS = {
     **dict.fromkeys(("false", "no", "f", "n", "falsch", "faux"), 0),
 }
 _NO_LABEL = re.compile(r"|unnamed.*|index|k?fold|is.?(train|val|valid|test)", re.IGNORECASE)
-_CHOOSE = "name the label columns, as in --columns label=FIRST:LAST or label=A+B+C"
+_CHOOSE = ", or name the label columns, as in --columns label=FIRST:LAST or label=A+B+C"
+_NEARLY_ALL = 0.9
 
 Rows = Sequence[tuple[Row, Sequence[str]]]
 
@@ -32,6 +34,15 @@ def _is_flag(cell: str) -> bool:
     return _number(cell) in (-1, 0, 1)
 
 
+def _is_digit(cell: str) -> bool:
+    """Whether a cell is a flag even with no header to say so, unlike ``x`` or ``no``."""
+    return _is_flag(cell) and (not cell.isalpha() or cell.casefold() in ("true", "false"))
+
+
+def _is_share(cell: str) -> bool:
+    return not cell.isalpha() and (number := _number(cell)) is not None and 0 <= number <= 1
+
+
 def indicator_columns(headers: Mapping[int, str], rows: Sequence[Sequence[str]]) -> list[int]:
     """Return those of the spare columns that are mostly 0 and 1, if there are several.
 
@@ -49,7 +60,7 @@ def indicator_columns(headers: Mapping[int, str], rows: Sequence[Sequence[str]])
     return [p for p in shares if found[0] <= p <= found[-1]] if len(found) > 1 else []
 
 
-def ticked(names: Sequence[str], rows: Rows) -> list[tuple[str, ...] | None]:
+def ticked(names: Sequence[str], rows: Rows, advice: str = _CHOOSE) -> list[tuple[str, ...] | None]:
     """Return the names whose cells say yes in each row, or None for a row that says nothing.
 
     A table that never writes 0 may write -1 or nothing in its place.
@@ -69,7 +80,7 @@ def ticked(names: Sequence[str], rows: Rows) -> list[tuple[str, ...] | None]:
             name, cell = names[said.index(None)], cells[said.index(None)]
             raise ValueError(
                 f"{row.path}, line {row.line}: expected 0 or 1 under {name!r}, found {cell!r}. "
-                f"Correct it, or {_CHOOSE}"
+                f"Correct it{advice}"
             )
         else:
             found.append(tuple(name for name, is_set in zip(names, said, strict=True) if is_set))
@@ -77,11 +88,23 @@ def ticked(names: Sequence[str], rows: Rows) -> list[tuple[str, ...] | None]:
 
 
 def as_vectors(rows: Rows) -> list[tuple[str, ...] | None] | None:
-    """Read rows such as ``0 0 1 0``, whose labels are numbered from 0, if all the rows are so."""
-    filled = [cells for _, cells in rows if cells]
-    widths, words = {*map(len, filled)}, {cell for cells in filled for cell in cells}
-    if len(widths) != 1 or widths == {1} or not all(_is_flag(w) and not w.isalpha() for w in words):
+    """Read rows such as ``0 0 1 0``, whose labels are numbered from 0, if the rows are so.
+
+    A stray value, a short row or a row of probabilities is refused, and not read as a class.
+    """
+    filled = [(row, cells) for row, cells in rows if cells]
+    widths = Counter(len(cells) for _, cells in filled)
+    if (width := max(widths, key=widths.__getitem__, default=1)) == 1:
         return None
-    names = [*map(str, range(max(widths)))]
-    found = iter(ticked(names, [(row, cells) for row, cells in rows if cells]))
+    words = Counter(cell for _, cells in filled for cell in cells)
+    flags = sum(count for word, count in words.items() if _is_digit(word))
+    firsts = {cells[0] for _, cells in filled}
+    are_shares = all(map(_is_share, words)) and not all(map(_is_flag, firsts))
+    is_nearly = width > 2 and flags > _NEARLY_ALL * words.total()
+    if not (is_nearly or (len(widths) == 1 and (flags == words.total() or are_shares))):
+        return None
+    for row, cells in filled:
+        if len(cells) != width:
+            raise row.error(f"{width} values of 0 or 1, as in the other rows")
+    found = iter(ticked([*map(str, range(width))], filled, advice=""))
     return [next(found) if cells else None for _, cells in rows]

@@ -1,9 +1,12 @@
 """Telling whether the rows of a data set give each image one label or several, and which."""
 
 import ast
+import json
 import re
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import Literal
 
@@ -15,7 +18,8 @@ MultiLabel = bool | Literal["never"] | None
 """``--multi-label`` or ``--no-multi-label``, None to tell from the rows, or a job with no say."""
 
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
-_BARS, _COMMAS, _SPACES = r"[|;]", r",", r"\s+"
+_BARS, _COMMAS, _SIGNS, _SPACES = r"[|;]", r",", r"[/+&]", r"\s+"
+_DOUBTFUL = {"None", "undefined", "?"}  # a missing value among numbers, and otherwise a fair name
 _PLURAL = re.compile(r".*(labels|classes|tags|genres?|categories|ids)", re.IGNORECASE)
 _RARE = 0.1  # a smaller share of images with several labels may be slips of the pen
 
@@ -24,6 +28,10 @@ def _without_missing(entries: list[Entry], skipped: list[str]) -> list[Entry]:
     """Blank the cells such as ``NA``, unless a folder has that name too."""
     names = {entry.label for entry in entries} - {""}
     marks = {*filter(is_missing, names)}
+    if (others := names - marks - _DOUBTFUL) and all(tidy(n).isdecimal() for n in others):
+        marks |= names & _DOUBTFUL
+    for name in sorted(names & _DOUBTFUL - marks):
+        warnings.warn(f"{name!r} is read as a class: if it means no label, write NA", stacklevel=1)
     marks -= {e.label for e in entries if marks and e.label in PureWindowsPath(e.name).parts}
     if not (blanked := [entry for entry in entries if entry.label in marks]):
         return entries
@@ -46,13 +54,24 @@ def _split(cell: str, separator: str) -> list[str]:
     return [word for part in re.split(separator, cell) if (word := part.strip().strip("\"'"))]
 
 
+def _ticked_keys(cell: str) -> list[str] | None:
+    """Read a dictionary such as ``{"cat": 1, "dog": 0}``."""
+    for parse in json.loads, ast.literal_eval:
+        with suppress(AttributeError, RecursionError, SyntaxError, TypeError, ValueError):
+            if {*(said := parse(cell)).values()} <= {0, 1}:
+                return [str(name) for name in said if said[name]]
+    return None
+
+
 def _in_brackets(cell: str, *, is_usual: bool) -> list[str] | None:
     """Read a list as Python, NumPy or JSON writes it. ``[unknown]`` among plain names is one."""
     if not (match := re.fullmatch(r"\[(.*)\]|\((.*)\)|\{(.*)\}|set\(()\)", cell)):
         return None
+    if match[3] and (keys := _ticked_keys(cell)) is not None:
+        return keys
     inside = match[match.lastindex or 0].replace("np.str_", "")
     if not _QUOTED.sub("", inside).strip("(), \n"):
-        return [ast.literal_eval(word) for word in _QUOTED.findall(inside)]
+        return [*filter(str.strip, map(ast.literal_eval, _QUOTED.findall(inside)))]
     separator = "[,;|]" if re.search(r"[^\d\s.]", inside) else _SPACES
     return _split(inside, separator) if is_usual else None
 
@@ -70,6 +89,8 @@ def _lists_by(separator: str, cells: Collection[str], *, is_plural: bool) -> tup
         enough = any if separator == _BARS else all
         return [c for c, own in words.items() if own[1:] and enough(w in known for w in own)]
 
+    if separator == _SIGNS:
+        return made_of(alone), False
     if separator == _SPACES:  # "orange juice" may well be a name, beside "orange" and "juice"
         if are_numbers := all(map(str.isdecimal, counts)):
             alone = set(counts)
@@ -104,10 +125,10 @@ def _separator(entries: list[Entry], multi_label: MultiLabel, *, is_shown: bool)
     """
     first = {entry.label: entry for entry in reversed(entries) if entry.label}
     is_plural = any(_PLURAL.fullmatch(header) for header in {entry.header for entry in entries})
-    for separator in (_BARS, _COMMAS) if is_shown else (_BARS, _COMMAS, _SPACES):
+    for separator in (_BARS, _COMMAS) if is_shown else (_BARS, _COMMAS, _SIGNS, _SPACES):
         lists, is_sure = _lists_by(separator, first, is_plural=is_plural)
         count = sum(bool(re.search(separator, entry.label)) for entry in entries)
-        if multi_label is True and (lists if is_shown else count):
+        if multi_label is True and (lists if is_shown or separator == _SIGNS else count):
             return separator
         if multi_label is None and is_sure and _is_usual(count, len(entries)):
             return separator
@@ -134,8 +155,9 @@ def _has_several_rows(entries: list[Entry], images: list[Path], multi_label: Mul
 def _with_lists(entries: list[Entry]) -> list[Entry]:
     """Read the cells that can only be lists: those in brackets, and rows of 0 and 1."""
     cells = {entry.label for entry in entries} - {""}
-    is_usual = all(cell.startswith("[") for cell in cells)
-    listed = {cell: _in_brackets(tidy(cell), is_usual=is_usual) for cell in cells}
+    bare = {c: re.sub(r"^(?:tensor|array)\((\[.*\])[^]]*\)$", r"\1", tidy(c)) for c in cells}
+    is_usual = all(cell.startswith("[") for cell in bare.values())
+    listed = {cell: _in_brackets(bare[cell], is_usual=is_usual) for cell in cells}
     broken = {cell for cell in cells if listed[cell] is None and re.search(r"[\[\]]", cell)}
     if broken and any(own and own[1:] for own in listed.values()):
         row = next(entry.row for entry in entries if entry.label in broken)
@@ -156,6 +178,16 @@ def _names(entry: Entry, separator: str | None, known: Collection[str]) -> Seque
     return (
         _split(entry.label, separator) if separator and entry.label not in known else [entry.label]
     )
+
+
+def _refuse_missing_names(entries: list[Entry], names: list[Sequence[str] | None]) -> None:
+    for entry, own in zip(entries, names, strict=True):
+        is_list = entry.label and own != [entry.label]
+        if is_list and (mark := next(filter(is_missing, own or ()), None)):
+            raise ValueError(
+                f"{entry.row.path}, line {entry.row.line}: {mark!r} in {entry.label!r} could be a "
+                "missing value or a label: remove it, or rename the label"
+            )
 
 
 def with_labels(
@@ -186,6 +218,7 @@ def with_labels(
     is_shown = has_lists or has_rows
     separator = None if is_literal else _separator(plain, multi_label, is_shown=is_shown)
     names = [_names(entry, separator, known) for entry in entries]
+    _refuse_missing_names(entries, names)
     odd = [row for row, own in enumerate(names) if own is not None and len(set(own)) != 1]
     if not (odd or has_rows or multi_label is True):
         pairs = zip(entries, names, strict=True)
@@ -193,12 +226,13 @@ def with_labels(
     if multi_label is False or multi_label == "never":
         raise _several(entries[odd[0]], ", ".join(names[odd[0]] or ["none"]), multi_label)
 
-    # Without [] or 0, only an empty cell can say "none". A split of nothing else is unlabelled.
-    labelled = {(entry.row.path, entry.part) for entry in entries if entry.label}
+    # Without [] or 0, only an empty cell can say "none". A split in which no image has a
+    # label, such as a competition's test table, is unlabelled.
+    labelled = {(e.row.path, e.part) for e, own in zip(entries, names, strict=True) if own}
     merged: dict[Path, set[str]] = {}
     for entry, image, own in zip(written, images, names, strict=True):
-        says_none = not (entry.label or has_lists) and (entry.row.path, entry.part) in labelled
-        if own is not None or says_none:
+        is_said = own is not None or not (entry.label or has_lists)
+        if is_said and (entry.row.path, entry.part) in labelled:
             merged.setdefault(image, set()).update(own or ())
     return [
         entry._replace(label="", labels=tuple(merged[image]) if image in merged else None)

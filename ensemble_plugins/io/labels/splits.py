@@ -86,7 +86,11 @@ def _only_names_images(path: Path, training: Path | None) -> bool:
 def _tables_in(folder: Path, reading: Reading, *, plainly: bool = False) -> list[Path]:
     files = [path for path in sorted(folder.iterdir()) if path.suffix.lower() in _TABLES]
     files = [path for path in files if not is_hidden(path.name) and path.is_file()]
-    return [path for path in files if has_labels(path, reading.columns, plainly=plainly)]
+    return [  # to Hugging Face, its table of metadata overrules the folders
+        path
+        for path in files
+        if has_labels(path, reading.columns, plainly=plainly and path.stem != "metadata")
+    ]
 
 
 def _labels_itself(folder: Path, reading: Reading) -> bool:
@@ -103,8 +107,15 @@ def _find_parts(root: Path, reading: Reading) -> dict[str, Path]:
     found = lists | nested | tables
 
     if "train" not in found:
+        if [path.name for path in folders] == ["data"] and not _tables_in(root, reading):
+            return _find_parts(folders[0], reading)  # as on the Hugging Face Hub
         if named and not others and not _tables_in(root, reading):
             names = " and ".join(path.name for path in named)
+            for table in (path for folder in named for path in folder.glob("metadata.*")):
+                raise ValueError(
+                    f"{table} has no column of labels under a usual header: "
+                    "name it with --columns label=HEADER"
+                )
             raise ValueError(
                 f"{root} holds {names}, but no labelled training images: "
                 "put a folder per class in train, or give the table of their labels as --data"

@@ -50,6 +50,8 @@ def touch(*names):
         'id,labels / 1,"a, b" / 2,a / 3,"b,c" / 4,',
         "id\tlabel / 1\t['a', 'b'] / 2\t['a'] / 3\t['b' 'c'] / 4\t[]",
         'id;label / 1;[a, b] / 2;[a] / 3;"[""b"", ""c""]" / 4;[]',
+        "id;label / 1;{'a': 1, 'b': 1} / 2;{'a': True, 'b': False} / 3;{'b': 1, 'c': 1} / 4;{}",
+        "id;label / 1;array(['a', 'b'], dtype='<U1') / 2;['a'] / 3;['b', 'c'] / 4;['']",
         "id,label / 1,a / 1,b / 2,a / 3,b / 3,c / 3,c / 4,",
         "id,label,confidence / 1,a,1 / 1,b,1 / 2,a,1 / 2,b,0 / 3,b,1 / 3,c,1 / 4,a,0",
     ],
@@ -128,11 +130,14 @@ def test_only_a_classifier_takes_several_labels(read):
         read("id,a,b / 1,1,1 / 2,0,1", multi_label="never")
 
 
-@pytest.mark.parametrize("mark", ["NA", "N/A", "#N/A", "NaN", "nan", "NULL", "<NA>", "#REF!"])
+@pytest.mark.parametrize(
+    "mark", ["NA", "N/A", "#N/A", "NaN", "nan", "NULL", "<NA>", "#REF!", "n.a."]
+)
 @pytest.mark.parametrize("header", ["path,label / ", ""])
 def test_a_missing_value_is_no_class(read, header, mark):
     text, spare, skipped = f"{header}1.png,cat / 2.png,{mark} / 3.png,None", [], []
-    assert read(text, unlabelled=spare, skipped=skipped) == {"1": "cat", "3": "None"}
+    with pytest.warns(UserWarning, match="'None' is read as a class"):
+        assert read(text, unlabelled=spare, skipped=skipped) == {"1": "cat", "3": "None"}
     assert [sample.path.stem for sample in spare] == ["2"]
     assert mark in skipped[0]
 
@@ -143,7 +148,8 @@ def test_na_among_codes_is_ambiguous(read):
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs"), [("P01", "p01"), ("7", "7.0"), ("007", "7"), ("P-1", "p 01"), ("A", "a")]
+    ("ours", "theirs"),
+    [("P01", "p01"), ("7", "7.0"), ("007", "7"), ("P-1", "p 01"), ("A", "a"), ("#7", "7")],
 )
 def test_spellings_of_a_group_are_one_group(read, ours, theirs):
     rows = f"id,label,group,split / 1,x,{ours},train / 2,x,{theirs},test"
@@ -186,3 +192,54 @@ def test_a_rare_label_is_on_both_sides_of_a_cut(tmp_path, seed):
         Image.fromarray(random.integers(256, size=(8, 8, 3), dtype=np.uint8)).save(path)
         samples.append(Sample(path, "").with_labels(n for n in owners if number in owners[n]))
     assert [*map(class_names, cut_images(samples, "test", 0.2))] == [sorted(owners)] * 2
+
+
+def test_none_among_numbers_is_missing(read):
+    assert read("id,label / 1,0 / 2,None / 3,1 / 4,?") == {"1": "0", "3": "1"}
+
+
+@pytest.mark.parametrize("cells", [("a|b", "a|NA", "a"), ("['a', 'b']", "['nan']", "['a']")])
+def test_a_missing_value_in_a_list_is_no_label(read, cells):
+    with pytest.raises(ValueError, match=r"line 3: '(NA|nan)' in .* missing value"):
+        read("id;label / 1;{} / 2;{} / 3;{}".format(*cells))
+
+
+@pytest.mark.parametrize("cell", ["[False, True, True]", "tensor([0., 1., 1.])"])
+def test_a_row_of_digits_may_be_written_by_python(read, cell):
+    assert read(f"id;label / 1;{cell} / 2;[1, 0, 0]") == {"1": ("1", "2"), "2": ("0",)}
+
+
+@pytest.mark.parametrize("multi_label", [None, True])
+@pytest.mark.parametrize("row", ["0 1 2 0", "0 1 0", "0.5 0.2 0.2 0.1"])
+def test_a_faulty_row_of_digits_is_refused(read, row, multi_label):
+    with pytest.raises(ValueError, match=r"line 2: expected .*0 or 1"):
+        read(f"1.png 0 0 1 0 / 2.png {row} / 3.png 1 0 0 1", "t.txt", multi_label)
+
+
+@pytest.mark.parametrize("sign", "/+&")
+def test_names_that_a_sign_joins_need_the_flag(read, sign):
+    text = f"id,label / 1,a{sign}b / 2,a / 3,b"
+    with pytest.raises(ValueError, match="--multi-label"):
+        read(text)
+    assert read(text, multi_label=True)["1"] == ("a", "b")
+    assert read(f"id,label / 1,a{sign}b / 2,a / 3,c")["1"] == f"a{sign}b"
+
+
+def test_a_test_table_of_zeros_is_no_test(read):
+    Path("train.csv").write_text("id,a,b\n1,1,1\n2,0,0")
+    Path("test.csv").write_text("id,a,b\n3,0,0\n4,0,0")
+    assert {k: len(v) for k, v in read_parts(Path(), multi_label=None).items()} == {"train": 2}
+
+
+@pytest.mark.parametrize(("header", "columns"), [("breed,age", "breed"), ("a,b", "a+b")])
+def test_the_advice_for_an_imagefolder_keeps_its_splits(read, header, columns):
+    folders = ("x/", "y/") if "+" in columns else ("", "")
+    for part in "train", "test":
+        touch(*(f"set/data/{part}/{folder}{n}.png" for n, folder in enumerate(folders)))
+        rows = "file_name,{}\n{}0.png,1,1\n{}1.png,0,1".format(header, *folders)
+        rows = rows if "+" in columns else rows.replace("g,1", "g,pug").replace("g,0", "g,lab")
+        Path(f"set/data/{part}/metadata.csv").write_text(rows)
+    with pytest.raises(ValueError, match="--columns label=HEADER"):
+        read_parts(Path("set"), multi_label=None)
+    parts = read_parts(Path("set"), columns=f"label={columns}", multi_label=None)
+    assert class_names(parts["test"]) == (["a", "b"] if "+" in columns else ["lab", "pug"])
