@@ -65,7 +65,8 @@ def with_averages(tensors: Weights, model: str = "") -> dict[str, Tensor]:
     averages: dict[str, dict[str, Tensor]] = defaultdict(dict)
     live: dict[str, Tensor] = {}
     for name, value in tensors.items():
-        is_average = is_averaged(name) and not only_trains(_root(name))
+        owner = _root(name).removeprefix("optimizer_states.")  # where a callback may keep one
+        is_average = is_averaged(name) and not only_trains(owner)
         (averages[_root(name)] if is_average else live)[name] = value
     in_model = {model + name: value for name, value in below(live, model).items()}
     # torch's AveragedModel holds the untrained weights until its first update.

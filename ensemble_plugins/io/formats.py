@@ -27,9 +27,13 @@ _WEIGHTS_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict"
 # What trainers save beside the weights, about the training itself.
 _RECORDS = (
     "meta|message hub|task state|callbacks|loops|hyper ?parameters|hparams|args|cfg|config"
-    "|optim(i[sz]ers?)?|loss(es)?|history|metrics|acc(s|uracy|uracies)?|scores|confusion"
-    "|preds|predictions|targets|labels"
+    "|optim(i[sz]ers?)?|loss(es)?"
 )
+_SCORES = "history|metrics|acc(s|uracy|uracies)?|scores|confusion|preds|predictions|targets|labels"
+# A single number that is part of the model.
+_SCALARS = "temp(erature)?|logit scale|calibrat[a-z]+|gem|pool(ing)?|power|weight|bias"
+# A second copy of the weights that is known not to be the one to use.
+_SPARE = "best|last|prev(ious)?|init(ial)?|current|online|raw|live|backup|target|momentum"
 
 
 def is_bare_embedder(content: dict[str, Any]) -> bool:
@@ -72,9 +76,14 @@ def _is_record(key: str, entry: Mapping[str, Tensor]) -> bool:
     """Whether an entry of a checkpoint only tells of the training: a score, a count or a seed."""
     if any(is_averaged(name) and not only_trains(name) for name in entry):
         return False
-    return has_word(key, _RECORDS) or not any(
+    is_layer = any(name.endswith(".weight") for name in entry)  # a head may be called `scores`
+    if has_word(key, _RECORDS) and not (is_layer and has_word(key, "head")):
+        return True
+    if has_word(key, _SCORES) and not is_layer:
+        return True
+    return not any(
         is_gem_power(name)
-        or has_word(name, "temperature|weight|bias")
+        or has_word(name, _SCALARS)
         or (value.is_floating_point() and value.numel() > 1)
         for name, value in entry.items()
     )
@@ -110,7 +119,9 @@ def weights_of(content: dict[str, Any]) -> dict[str, Tensor]:
         if only_trains(key) or _is_record(key, entry):
             continue
         copied = counterparts({k: v for k, v in entry.items() if not is_averaged(k)}, weights)
-        is_copy = 2 * len(copied) > max(len(weights), len(entry))  # such as the best epoch's
+        is_copy = 2 * len(copied) > max(len(weights), len(entry)) and (
+            has_word(key, _SPARE) or all(entry[k].equal(weights[own]) for k, own in copied.items())
+        )
         beside |= {k: v for k, v in entry.items() if not (is_copy and k in copied)}
     return weights | {f"beside.{k}" if k in weights else k: v for k, v in beside.items()}
 

@@ -5,11 +5,19 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-_AVERAGES = "ema|swa|averaged|shadow (params|weights|model)|moving average"
+_AVERAGES = (
+    "ema(model|net)?|(model|net)ema|swa|averaged|polyak|shadow (params|weights|model)"
+    "|moving average"
+)
+# Only as a whole part of a name: `model.avg_pool` and `shadow_head` are layers.
+_AVERAGE_PART = re.compile(
+    r"(^|\.)(shadow|(model|net)_(avg|average)|(avg|average)_(model|net|weights|params))"
+    r"(_state_dict)?(\.|$)"
+)
 # A margin loss, such as ArcFace, keeps a vector for each class.
 _PROXIES = (
     "margin|arc|aam|(arc|cos|sphere|ada|mag|elastic|curricular)(face|margin)|cos face|sphere face"
-    "|am ?softmax|metric fc|partial fc|proxy|proxies|cent(er|re)s"
+    "|am ?softmax|metric fc|partial fc|proxy|proxies|cent(er|re)s|adacos|sub ?cent(er|re)"
 )
 _FOR_TRAINING = (
     "ensemble|criteri(on|a)s?|loss(es|fn|func)?|optim(i[sz]ers?)?|teachers?|miner|queue"
@@ -43,7 +51,8 @@ def is_in_proxies(name: str) -> bool:
 
 def is_averaged(name: str) -> bool:
     """Whether a name is in a moving average, and not in the live model that one may hold."""
-    return has_word(name, _AVERAGES) and not has_word(name, "online|collected|backup")
+    is_named_so = has_word(name, _AVERAGES) or bool(_AVERAGE_PART.search(name))
+    return is_named_so and not has_word(name, "online|collected|backup")
 
 
 def is_gem_power(name: str) -> bool:

@@ -71,7 +71,7 @@ _ALLOWED: list[Any] = [
         for system in ("Posix", "Windows")
     ),
     np.dtype,
-    *{type(np.dtype(code)) for code in "?bBhilqefd"},
+    *{type(np.dtype(code)) for code in "?bBhHiIlqefd"},
     (_scalar, "numpy._core.multiarray.scalar"),
     (lambda *args: _scalar(*args), "numpy.core.multiarray.scalar"),
     _stand_in("mmengine.logging.history_buffer.HistoryBuffer"),

@@ -23,6 +23,7 @@ from ensemble_plugins.classification import wrap
 from ensemble_plugins.retrieval import BIEREmbedder, MultiDepthTrunk
 
 NAME, SMALL = "test_resnet", {"img_size": 32}
+POOLED = {"img_size": 96}  # at 32 the last map is one pixel, which every pooling leaves as it is
 FLAGS = "--model", NAME, "--model-kwargs", "img_size=32"
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 50, 3), dtype=np.uint8))
 
@@ -33,13 +34,13 @@ def network(classes=0, **kwargs):
 
 
 @torch.no_grad()
-def output_of(model, name=NAME):
-    settings = resolve_data_config(SMALL, timm.get_pretrained_cfg(name).to_dict())
+def output_of(model, name=NAME, size=SMALL):
+    settings = resolve_data_config(size, timm.get_pretrained_cfg(name).to_dict())
     return model.eval()(create_transform(**settings)(PHOTO)[None])[0]
 
 
-def answer(path, name=NAME, top_k=None, **options):
-    model = ensemble_plugins.load(path, model=name, model_kwargs=SMALL, **options)
+def answer(path, name=NAME, top_k=None, size=SMALL, **options):
+    model = ensemble_plugins.load(path, model=name, model_kwargs=size, **options)
     return model.predict(PHOTO, top_k=top_k)[0]
 
 
@@ -157,23 +158,32 @@ HEADS = {
 
 @pytest.mark.parametrize("kind", HEADS)
 def test_each_tensor_of_an_embedder_plays_its_own_part(kind, tmp_path):
-    torch.save((model := HEADS[kind]()).state_dict(), tmp_path / "weights.pth")
-    expected = F.normalize(output_of(model), dim=0)
-    np.testing.assert_allclose(answer(tmp_path / "weights.pth")["vector"], expected, atol=1e-5)
+    torch.save((model := HEADS[kind]()).state_dict(), path := tmp_path / "weights.pth")
+    expected = F.normalize(output_of(model, size=POOLED), dim=0)
+    np.testing.assert_allclose(answer(path, size=POOLED)["vector"], expected, atol=1e-5)
 
 
 def test_gem_is_exported_and_stays_before_the_layers_of_a_head(cli):
     name = "test_convnext"
     model = replacing(timm.create_model(name, num_classes=0), head__global_pool=GeM(flatten=False))
     torch.save(model.state_dict(), "weights.pth")
-    ensemble_plugins.export("weights.pth", "exported", model=name, model_kwargs=SMALL)
-    expected = F.normalize(output_of(model, name), dim=0)
+    ensemble_plugins.export("weights.pth", "exported", model=name, model_kwargs=POOLED)
+    expected = F.normalize(output_of(model, name, POOLED), dim=0)
     (record,) = ensemble_plugins.load("exported").predict(PHOTO)
     np.testing.assert_allclose(record["vector"], expected, atol=1e-5)
     assert json.loads(Path("exported/network.json").read_text())["format_version"] == 2
 
 
-@pytest.mark.parametrize("keys", [("model", "projection"), ("state_dict", "neck"), ("a", "model")])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ("model", "projection"),
+        ("state_dict", "neck"),
+        ("a", "model"),
+        ("model", "predictions"),
+        ("model", "meta_head"),
+    ],
+)
 def test_a_projection_that_is_saved_beside_the_network_is_used(keys, tmp_path):
     model = nn.Sequential(network(), nn.Linear(96, 16))
     optimiser = torch.optim.Adam(model.parameters())
@@ -184,7 +194,7 @@ def test_a_projection_that_is_saved_beside_the_network_is_used(keys, tmp_path):
         "loss_func": {"W": torch.randn(16, 10)},
         "best_top1": torch.tensor(0.9),
         "val_acc": np.random.default_rng(0).random(5),
-        "rng": {"torch": torch.get_rng_state()},
+        "rng": {"torch": torch.get_rng_state(), "numpy": np.random.RandomState(0).get_state()},
     }
     torch.save(content, tmp_path / "weights.pth")
     expected = F.normalize(output_of(model), dim=0)
@@ -203,7 +213,7 @@ def updated(model):
 AVERAGES = {
     **{
         key: lambda live, ema, key=key: {"model": live.state_dict(), key: ema.state_dict()}
-        for key in ("ema", "ema_state_dict", "ema_model", "modelEMA")
+        for key in ("ema", "ema_state_dict", "ema_model", "modelEMA", "shadow", "avg_model")
     },
     "AveragedModel": lambda live, ema: {"net": live.state_dict(), "swa_model": updated(ema)},
     "not yet updated": lambda live, ema: {
@@ -221,6 +231,10 @@ AVERAGES = {
             "ModelCheckpoint{'monitor': 'acc'}": {"best_model_score": torch.tensor(0.5)},
             "EMACallback{'decay': 0.99}": {"state": ema.state_dict()},
         },
+    },
+    "with the optimiser": lambda live, ema: {
+        "state_dict": live.state_dict(),
+        "optimizer_states": [{"opt": {"param_groups": []}, "ema": [*parameters_of(ema).values()]}],
     },
     "with its online model": lambda live, ema: {
         "state_dict": module(net=live, ema=module(online_model=live, ema_model=ema)).state_dict()
@@ -285,6 +299,9 @@ NAMED = {
     "calibration.temperature": lambda: beside(
         network(3), calibration={"temperature": torch.ones(1)}
     ),
+    "calibrator.T": lambda: beside(network(3), calibrator={"T": torch.ones(1)}),
+    "pool.power": lambda: beside(network(), pool={"power": torch.tensor(3.0)}),
+    "smoothed": lambda: beside(network(3), smoothed=network(3).state_dict()),
     "whitening": lambda: beside(network(), whitening=np.eye(96)),
     "heads.1.weight": lambda: beside(
         network(), heads=[nn.Linear(96, 2).state_dict() for _ in "ab"]

@@ -13,6 +13,7 @@ from ensemble_plugins.engine.config.editing import overridden
 from ensemble_plugins.engine.config.loading import load_config
 from ensemble_plugins.engine.config.stored import described
 from ensemble_plugins.io.formats import EMBEDDING
+from ensemble_plugins.io.progress import say
 from ensemble_plugins.io.weight_names import below, has_word, is_gem_power
 from ensemble_plugins.retrieval.network.trunk import PROBED
 from ensemble_plugins.retrieval.runner.checkpoints import load_embedder
@@ -35,6 +36,11 @@ def _embedder(
             return {"bier": {"in_features": bier.widths, "sizes": bier.sizes}}, weights, bier.widths
     if not (weights := own.linear_in(layers)):
         return {}, {}, ()
+    if "bias" not in weights:  # as a margin loss has none
+        say(
+            f"{own.path}: {min(layers)} is taken to be a projection. If it is a loss's, pass "
+            f"--model-kwargs ignore=[{min(layers)}]"
+        )
     outputs, inputs = weights["weight"].shape
     linear = {"in_features": inputs, "out_features": outputs, "bias": "bias" in weights}
     return {"linear": linear}, weights, (inputs,)
@@ -62,7 +68,7 @@ def _add_gem(
 
 def _scales(name: str, value: Tensor) -> bool:
     """Whether it is a factor on the similarities, which leaves a unit vector as it is."""
-    return value.numel() == 1 and has_word(name, "temperature|logit scale")
+    return value.numel() == 1 and has_word(name, "temp(erature)?|logit scale")
 
 
 def from_own_model(own: OwnModel) -> Checkpoint:
