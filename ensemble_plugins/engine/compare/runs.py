@@ -122,6 +122,7 @@ class Runs:
             self.run.work_dir / note / files.CEILING,
             [p.stat().st_mtime_ns for p in paths],
         )
+        files.refuse_foreign(kept)
         stored = files.read_json(kept) if kept.exists() else {}
         barrier()
         if stored.get("stamps") == stamps:

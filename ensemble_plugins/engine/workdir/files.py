@@ -54,7 +54,7 @@ def is_ours(path: Path) -> bool:
     if not path.is_file() or not path.stat().st_size:
         return False
     if path.name == DETAILS:
-        return any(is_ours(path.with_name(name)) for name in (SETTINGS, METRICS, FINAL))
+        return any(is_ours(path.with_name(name)) for name in (SETTINGS, METRICS))
     patterns = _SIGNATURES.get(path.name) or _SIGNATURES.get(path.suffix)
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         return patterns is not None and all(re.search(each, content) for each in patterns)

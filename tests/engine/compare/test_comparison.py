@@ -9,10 +9,12 @@ from PIL import Image
 
 import ensemble_plugins
 from ensemble_plugins.classification.runner.dataset import ClassFolders
+from ensemble_plugins.engine.compare.runs import Runs
 from ensemble_plugins.engine.compare.statistics import paired_gain, share_kept, verdict
+from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.runner.hooks.saving import ResumableHook
+from ensemble_plugins.engine.workdir import files, fingerprint
 from ensemble_plugins.engine.workdir import files as workdir
-from ensemble_plugins.engine.workdir import fingerprint
 from ensemble_plugins.io.images import read_image
 
 
@@ -58,6 +60,11 @@ def test_the_verdict_is_against_the_best_rival_beside_a_true_ensemble(cli, plain
     page = Path("run/report.html").read_text()
     assert "ceiling: 2 baselines together" in page
     assert "<td>class2</td>" in page
+    for path in Path("run").rglob(files.CEILING):
+        path.write_text("mine")
+    comparing = Runs(Run(None, None, Path("run"), "cpu"))
+    with pytest.raises(FileExistsError, match="would be lost"):
+        comparing.together(["baseline/seed0"], None, path.parent.relative_to("run"))
 
 
 def test_a_run_is_reused_only_with_what_it_really_read(cli, plain, monkeypatch):

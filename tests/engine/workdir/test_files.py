@@ -54,3 +54,10 @@ def test_a_trial_drops_its_own_weights_alone(tmp_path):
         torch.save({"meta": {"ensemble_plugins_version": "0.1"}}, path)
     files.drop_weights(tmp_path)
     assert [path.exists() for path in paths] == [False, True, True]
+
+
+def test_a_model_of_ours_does_not_vouch_for_a_users_details(tmp_path):
+    (details,) = write(tmp_path / "details.json")
+    torch.save({"meta": {"ensemble_plugins_version": "0.1"}}, tmp_path / "final.pth")
+    with pytest.raises(FileExistsError, match="json is not a run's"):
+        files.refuse_foreign(details)
