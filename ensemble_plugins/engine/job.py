@@ -10,6 +10,7 @@ from mmengine import Config
 from torch import Tensor, nn
 
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.config.editing import nested_dicts
 from ensemble_plugins.engine.config.stored import described
 from ensemble_plugins.engine.data.framing import FRAMING
 from ensemble_plugins.engine.deploy.predictions import Predictor
@@ -110,6 +111,9 @@ class Job(ABC):
     def student_config(self, config: Config, member: Checkpoint) -> Config:
         """Return the config that goes on training ``member`` on the data of ``config``."""
         config = Config({**config.to_dict(), "model": member.config["model"], "load_from": None})
+        for node in nested_dicts(config.model):  # the member's weights take their place
+            if any(each.get("type") == "Pretrained" for each in nested_dicts(node.get("init_cfg"))):
+                node["init_cfg"] = None
         for name in ("train_dataloader", "val_dataloader", "test_dataloader"):
             if config.get(name):
                 config[name] = self.loader_for(member, config[name])

@@ -5,7 +5,8 @@ others are matched by name to the whole model, or to its backbone.
 """
 
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -18,10 +19,11 @@ from torch import Tensor, nn
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.io.formats import weights_of
 from ensemble_plugins.io.progress import say
-from ensemble_plugins.io.weights import loading_no_code, non_finite
+from ensemble_plugins.io.weights import loading_no_code, non_finite, read_weights
 
 KEYWORD = "start_from"
 """The keyword of ``create_network`` that ``load_from`` becomes."""
+WEB = ("http://", "https://")
 _EXPORTED = ("model.safetensors", "model.pth")
 
 
@@ -37,21 +39,37 @@ def _downloaded(address: str) -> Path:
     name = Path(urlsplit(address).path).name or "weights"
     path = Path(torch.hub.get_dir(), "checkpoints", folder, name)
     if not path.exists():
-        say(f"load_from: downloading {address}")
+        say(f"downloading {address}")
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             torch.hub.download_url_to_file(address, str(path), progress=False)
         except OSError as error:
             raise ValueError(
-                f"cannot download {address} ({error}): save it as {path}, or set load_from to a "
-                "file of your own"
+                f"cannot download {address} ({error}): save it as {path}, or name a file of "
+                "your own in its place"
             ) from error
     return path
 
 
+@contextmanager
+def downloading_by_address() -> Iterator[None]:
+    """Have mmengine download as ``load_from`` does. Its own cache goes by a file's name alone."""
+
+    def load(address: str, map_location: Any = None) -> dict[str, Any]:
+        return read_weights(_downloaded(address), map_location or "cpu")
+
+    schemes = CheckpointLoader._schemes
+    before = {prefix: schemes[prefix] for prefix in WEB}
+    schemes.update(dict.fromkeys(WEB, load))
+    try:
+        yield
+    finally:
+        schemes.update(before)
+
+
 def open_source(source: str) -> Checkpoint:
     """Read a file, an export's weights or what an address holds."""
-    if source.startswith(("http://", "https://")):
+    if source.startswith(WEB):
         return Checkpoint.read(_downloaded(source))
     path = start_file(source)
     if "://" in source:

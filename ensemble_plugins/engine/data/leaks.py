@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 from mmengine import Config
 
-from ensemble_plugins.engine.checkpoints.load_from import open_source, start_file
+from ensemble_plugins.engine.checkpoints.load_from import WEB, open_source, start_file
+from ensemble_plugins.engine.config.editing import nested_dicts
 from ensemble_plugins.engine.data.contents import Contents
 from ensemble_plugins.engine.data.selection import in_scope
 from ensemble_plugins.engine.data.splits import ALL_BUT_VAL, Part, Splits, TooFewImagesError
@@ -53,9 +54,25 @@ def _place(source: str) -> str:
     return source if "://" in source else str(start_file(source))
 
 
+def _starts(config: Config) -> list[str]:
+    """Return ``load_from``, and the weights that the model names in timm's or mmdet's own way."""
+    named = []
+    for node in nested_dicts(config.get("model")):
+        named.append(node.get("checkpoint") if node.get("type") == "Pretrained" else None)
+        named += [
+            node.get("checkpoint_path"),
+            (node.get("pretrained_cfg_overlay") or {}).get("file"),
+        ]
+        named.append(str(node.get("model_name")).partition("local-dir:")[2])
+    places = [_place(str(name)) for name in named if name]
+    places = [p for p in places if p.startswith(WEB) or "://" not in p]  # not a host's own zoo
+    ours = [place for place in places if place.partition("?")[0].endswith((".pth", ".safetensors"))]
+    return [_place(config.load_from), *ours] if config.get("load_from") else ours
+
+
 def source_files(config: Config) -> list[str]:
     """Return the files and addresses of the weights that a run starts from or learns from."""
-    names = [config.get("load_from"), *(config.get("teachers") or ()), *config.get("unseen_by", ())]
+    names = [*_starts(config), *(config.get("teachers") or ()), *config.get("unseen_by", ())]
     places = dict.fromkeys(_place(name) for name in names if name and isinstance(name, str))
     return [place for place in places if "://" in place or Path(place).is_file()]
 
@@ -64,7 +81,7 @@ def _unseen_by_sources(config: Config, splits: Splits) -> Splits:
     """What a run's start or its teachers trained on can only leave the scored images."""
     for name in source_files(config):
         seen = trained_on(open_source(name), config)
-        is_start = name == _place(config.get("load_from") or "")
+        is_start = name in _starts(config)
         test, validation = splits.test, splits.validation
         # A teacher usually trained on the validation images. Its student has still not seen them.
         if test and (is_start or test.loader["dataset"].get("split") != "val"):

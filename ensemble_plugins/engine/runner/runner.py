@@ -18,7 +18,11 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
-from ensemble_plugins.engine.checkpoints.load_from import is_built_in, place_start
+from ensemble_plugins.engine.checkpoints.load_from import (
+    downloading_by_address,
+    is_built_in,
+    place_start,
+)
 from ensemble_plugins.engine.config.errors import refuse_if_out_of_memory
 from ensemble_plugins.engine.runner import find_loader
 from ensemble_plugins.engine.runner.loaders import build_loader
@@ -135,7 +139,7 @@ class QuietRunner(Runner):
 
     def _init_model_weights(self) -> None:
         fetching = explaining_download("get the starting weights", "start from a local file")
-        with fetching, loading_no_code():  # an `init_cfg` may name a checkpoint
+        with fetching, loading_no_code(), downloading_by_address():  # for an `init_cfg`
             super()._init_model_weights()
 
     def train(self) -> nn.Module:

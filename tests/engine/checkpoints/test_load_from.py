@@ -5,10 +5,13 @@ from pathlib import Path
 import pytest
 import timm
 import torch
+from mmengine import Config
 from safetensors.torch import save_file
 
+from ensemble_plugins.api.jobs import job_named
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.checkpoints.load_from import read_start
+from ensemble_plugins.engine.data.leaks import source_files
 from ensemble_plugins.engine.runner.networks import create_network
 
 STILL = {"optim_wrapper.optimizer.lr": 0.0}
@@ -116,10 +119,11 @@ def test_weights_that_do_not_fit_stop_the_run_before_it_replaces_anything(tiny, 
     torch.save(timm.create_model("test_vit").state_dict(), "start.pth")
     data = "data" if job == "classification" else demo_run(job) / "data"
     (earlier := Path("run/final.pth")).parent.mkdir()
-    earlier.write_text("kept")
+    torch.save({"meta": {"ensemble_plugins_version": "0.1"}}, earlier)
+    kept = earlier.read_bytes()
     with pytest.raises(ValueError, match=r"start\.pth does not fit"):
         tiny(job=job, data=data, options={"load_from": "start.pth"}, overwrite=True)
-    assert earlier.read_text() == "kept"
+    assert earlier.read_bytes() == kept
 
 
 def test_a_downloaded_start_runs_no_code(tmp_path, monkeypatch):
@@ -139,9 +143,10 @@ def test_a_downloaded_start_runs_no_code(tmp_path, monkeypatch):
 def test_a_backbones_init_cfg_runs_no_code(tiny, demo_run, tmp_path, monkeypatch, source):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # as mmdet's users often have it
-    (downloads := tmp_path / "hub/checkpoints").mkdir(parents=True)
-    for path in ("bad.pth", downloads / "bad.pth"):
-        torch.save({"weight": Marker(tmp_path)}, path)
+    torch.save(bad := {"weight": Marker(tmp_path)}, "bad.pth")
+    monkeypatch.setattr(
+        "torch.hub.download_url_to_file", lambda address, path, progress: torch.save(bad, path)
+    )
     start = {"_delete_": True, "type": "Pretrained", "checkpoint": source}
     options = {"model.backbone.init_cfg": start}
     with pytest.raises(ValueError, match="could run code"):
@@ -149,3 +154,20 @@ def test_a_backbones_init_cfg_runs_no_code(tiny, demo_run, tmp_path, monkeypatch
     assert not (tmp_path / "marker").exists()
     assert "TORCH_FORCE_WEIGHTS_ONLY_LOAD" not in os.environ
     assert os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] == "1"
+
+
+def test_each_address_in_an_init_cfg_has_its_own_download(tiny, small_demos, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", "torch")
+
+    def download(address, path, *_, **__):
+        torch.save({"bn1.bias": torch.full((8,), 2.0 if "v2" in address else 1.0)}, path)
+
+    monkeypatch.setattr("torch.hub.download_url_to_file", download)
+    for version in 1, 2:
+        address = f"https://example.invalid/v{version}/a.pth"
+        start = {"_delete_": True, "type": "Pretrained", "checkpoint": address}
+        options = {**STILL, "model.backbone.init_cfg": start}
+        tiny(job="detection", data=None, options=options, overwrite=True)
+        assert trained()["backbone.bn1.bias"].tolist() == pytest.approx([version] * 8)
+    member = Checkpoint.read("run/final.pth")
+    assert not source_files(job_named("detection").student_config(Config(member.config), member))

@@ -15,7 +15,7 @@ from ensemble_plugins.api.jobs import job_named
 from ensemble_plugins.classification.runner.model import TimmClassifier
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.data.contents import Contents
-from ensemble_plugins.engine.data.leaks import AlreadySeenError, kept_apart
+from ensemble_plugins.engine.data.leaks import AlreadySeenError, kept_apart, source_files
 from ensemble_plugins.engine.data.splits import Part, Splits
 from ensemble_plugins.engine.data.trained_on import recorded
 from ensemble_plugins.retrieval.runner.dataset import RetrievalImages
@@ -133,8 +133,11 @@ def test_an_export_and_a_download_know_what_they_trained_on(cli, demo_run, monke
     config = Config(Checkpoint.read(run / "final.pth").config)
     trained = Part(config.train_dataloader, None)
     addresses = [f"https://example.invalid/{name}" for name in ("final.pth", weights)]
-    for source in ("exported", f"exported/{weights}", *addresses):
+    for source in ("exported", f"exported/{weights}", *addresses, "./exported/final.pth"):
         config.load_from = source
+        if source.startswith("./"):
+            config.load_from, source = None, source.removeprefix("./")
+            config.model.init_cfg = {"type": "Pretrained", "checkpoint": source}
         with pytest.raises(AlreadySeenError, match=f"{source}.* trained on"):
             kept_apart(job_named(job), config, Splits(config.test_dataloader, None, trained))
 
@@ -144,6 +147,11 @@ def test_an_export_of_all_the_data_scores_nothing_and_may_forget_it(cli, plain):
     cli("export", "run/final.pth", "exported")
     options = "--work-dir", "next", *ONE_EPOCH, "load_from=exported"
     assert "trained on" in cli.error("train", *plain, *options)
+    for key in "checkpoint_path", "pretrained_cfg_overlay.file":
+        start = f"model.model_kwargs.{key}=exported/model.safetensors"
+        assert "trained on" in cli.error("train", *plain, *options[:-1], start)
+    detector = Config({"model": {"backbone": {"model_name": "local-dir:exported"}}})
+    assert source_files(detector) == [str(Path("exported/model.safetensors"))]
     cli("export", "exported/model.safetensors", "again", "--model", "test_resnet")
     assert len(recorded(Checkpoint.read("again/model.safetensors"))) == 45
     cli("export", "run/final.pth", "public", "--no-signatures")

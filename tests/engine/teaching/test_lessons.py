@@ -180,7 +180,7 @@ def test_spare_teachers_come_only_with_unlabelled_images(marked):
 
 def test_a_teacher_that_may_have_seen_the_test_images_gets_no_score(cli, marked):
     marked("big")
-    ensemble_plugins.export("big/final.pth", "export")
+    ensemble_plugins.export("big/final.pth", "export", signatures=False)
     settings = {"teachers": ["export"], "seeds": 1, "cfg_options": OPTIONS}
     scores = [
         ensemble_plugins.compare(
@@ -189,6 +189,9 @@ def test_a_teacher_that_may_have_seen_the_test_images_gets_no_score(cli, marked)
         for data, folder in (("data", "given"), ("data/train", "cut"))
     ]
     assert [score is None for score in scores] == [False, True]
+    ensemble_plugins.export("big/final.pth", "signed")
+    command = "compare", "classification/split_head_demo", "--data", "data/train"
+    assert "trained on" in cli.error(*command, "--teacher", "signed")
 
 
 def test_a_trial_on_validation_is_not_taught_the_test_images_either(marked):
