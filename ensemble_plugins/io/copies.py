@@ -5,13 +5,14 @@ one class it may also be mirrored or quarter-turned: a 6 is no copy of a 9. A *n
 be relit or slightly shifted, as the frames of a burst are.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from ensemble_plugins.io.outlines import augmented_pairs, correlated, outlines_of
 from ensemble_plugins.io.signatures import (
     COPY_BITS,
     alike,
@@ -90,6 +91,13 @@ def copy_groups(signatures: np.ndarray, *, near: bool = False) -> np.ndarray:
     return _joined(names, relit, ids, half) if near else names
 
 
+def near_copy_groups(paths: Sequence[Path]) -> np.ndarray:
+    """Return ``copy_groups`` of near copies, with the turned copies that the hash misses."""
+    signatures, turned = signatures_of(paths), augmented_pairs(outlines_of(paths))
+    half = max(_MOST_COPIES, len(paths) / 2)
+    return _joined(copy_groups(signatures, near=True), turned, file_ids(signatures), half)
+
+
 def are_copies(signatures: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Return whether each image is a copy of one of ``others``, which may be stored signatures."""
     found = np.isin(file_ids(signatures), file_ids(others))
@@ -106,9 +114,14 @@ def without_near_copies(paths: Sequence[Path], held_out: Sequence[Path]) -> list
     """
     ours, theirs = signatures_of(paths), signatures_of(held_out)
     found, ids = are_copies(ours, theirs), file_ids(theirs)
-    for search in (_shifted, _relit):
-        if (pairs := search(ours, theirs)).size:
-            groups = _linked(search(theirs, theirs), len(ids))
+    searches: list[tuple[Callable[..., np.ndarray], np.ndarray, np.ndarray]] = [
+        (_shifted, ours, theirs),
+        (_relit, ours, theirs),
+        (correlated, outlines_of(paths), outlines_of(held_out)),
+    ]
+    for search, given, held in searches:
+        if (pairs := search(given, held)).size:
+            groups = _linked(search(held, held), len(ids))
             is_crowd = _is_crowd(groups, ids, max(_MOST_COPIES, len(ids) / 2))
             found[pairs[0, ~is_crowd[pairs[1]]]] = True
     return [path for path, is_copy in zip(paths, found, strict=True) if not is_copy]

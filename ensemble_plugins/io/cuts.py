@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from ensemble_plugins.io.copies import copy_groups
-from ensemble_plugins.io.signatures import signatures_of
+from ensemble_plugins.io.copies import near_copy_groups
 
 
 def _draw(part: str, group: str) -> float:
@@ -15,7 +14,7 @@ def _draw(part: str, group: str) -> float:
 
 def content_groups(paths: Sequence[Path]) -> list[str]:
     """Name each image by its content. Near copies get one name."""
-    return [f"{number:016x}" for number in copy_groups(signatures_of(paths), near=True).tolist()]
+    return [f"{number:016x}" for number in near_copy_groups(paths).tolist()]
 
 
 def held_out_groups(

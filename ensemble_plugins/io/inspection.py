@@ -17,7 +17,8 @@ from ensemble_plugins.io.progress import track
 from ensemble_plugins.io.remembered import recall, remember
 
 _SIDE, _HASH_SIDE = 64, 16
-_PACKED = struct.Struct("<32s2I32s12s96s")
+_PACKED = struct.Struct("<32s2I32s12s96s64s")
+OUTLINE_SIDE = 8
 _MIRRORS = ("FLIP_LEFT_RIGHT", "FLIP_TOP_BOTTOM", "ROTATE_180")
 _AT_ONCE = 256
 _BLANK = 2  # grey levels of contrast, below which a hash would describe nothing but noise
@@ -34,6 +35,8 @@ class ImageFacts(NamedTuple):
     """The mean red, green and blue of each quarter of the picture, which the hash ignores."""
     mirrored: bytes
     """The hashes of the picture mirrored from left to right, from top to bottom, and both ways."""
+    outline: bytes
+    """The picture in 8 x 8 grey pixels, or zeros if it is blank."""
 
 
 _KNOWN: dict[Path, tuple[str, ImageFacts]] = {}
@@ -45,9 +48,11 @@ def inspect_image(path: Path) -> ImageFacts:
     grey = preview.convert("L")
     views = grey, *(grey.transpose(Image.Transpose[name]) for name in _MIRRORS)
     bits = np.stack([imagehash.phash(view, _HASH_SIDE).hash for view in views])
-    hashes = np.packbits(bits & (np.asarray(grey).std() >= _BLANK)).tobytes()
+    is_shown = np.asarray(grey).std() >= _BLANK
+    hashes = np.packbits(bits & is_shown).tobytes()
+    outline = (np.asarray(grey.reduce(_SIDE // OUTLINE_SIDE)) * is_shown).tobytes()
     digest, colours = bytes.fromhex(file_digest(path)), preview.reduce(_SIDE // 2).tobytes()
-    return ImageFacts(digest, image_size(path), hashes[:32], colours, hashes[32:])
+    return ImageFacts(digest, image_size(path), hashes[:32], colours, hashes[32:], outline)
 
 
 def _stamp(path: Path) -> str:

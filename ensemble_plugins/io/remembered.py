@@ -9,7 +9,7 @@ from platformdirs import user_cache_path
 
 from ensemble_plugins.io.databases import cache_table
 
-_FILE = "images-2.sqlite"  # the number changes with what is noted of an image
+_FILE = "images-3.sqlite"  # the number changes with what is noted of an image
 
 
 def _database() -> AbstractContextManager[sqlite3.Connection]:

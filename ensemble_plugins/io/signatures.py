@@ -51,7 +51,7 @@ def may_share_class(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     return (ours == theirs).all(1) | ~ours.any(1) | ~theirs.any(1)
 
 
-def _first_partners(rows: np.ndarray) -> np.ndarray:
+def first_partners(rows: np.ndarray) -> np.ndarray:
     return np.arange(len(rows)) - rows.searchsorted(rows) < _MOST_PARTNERS
 
 
@@ -82,7 +82,7 @@ def _alike(ours: bytes, theirs: bytes, most_bits: int, most_levels: int) -> np.n
         rows, columns = rows + start, columns + low
         close = abs(colours[rows] - others[2][columns]).max(1) <= most_levels
         rows, columns = rows[close], columns[close]
-        first = _first_partners(rows)
+        first = first_partners(rows)
         pairs.append(np.stack([left[rows[first]], right[columns[first]]]))
     return np.concatenate(pairs, 1)
 
@@ -144,7 +144,7 @@ def _alike_when_turned(ours: bytes, theirs: bytes, most_levels: int) -> np.ndarr
         rows, columns = rows[close], columns[close]
         close = abs(colours[rows].astype(np.int16) - right[columns, _COLOURS]).max(1) <= most_levels
         rows, columns = rows[close], columns[close]
-        first = _first_partners(rows)
+        first = first_partners(rows)
         turns, rows = np.divmod(rows[first], len(left))
         pairs.append(np.stack([rows, columns[first], turns]))
     return np.concatenate(pairs, 1)

@@ -3,13 +3,19 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
+from sklearn.datasets import load_digits
 
-from ensemble_plugins.io.copies import are_copies, copy_groups, without_near_copies
+from ensemble_plugins.io.copies import (
+    are_copies,
+    copy_groups,
+    near_copy_groups,
+    without_near_copies,
+)
 from ensemble_plugins.io.signatures import signatures_of
 
 
-def photo(seed):
-    coarse = np.random.default_rng(seed).integers(0, 255, (12, 12, 3), np.uint8)
+def photo(seed, cells=12):
+    coarse = np.random.default_rng(seed).integers(0, 255, (cells, cells, 3), np.uint8)
     return Image.fromarray(coarse).resize((96, 96), Image.Resampling.BICUBIC)
 
 
@@ -96,3 +102,31 @@ def test_any_number_of_near_copies_of_held_out_images_is_left_out(save, change):
 def test_a_file_that_changes_is_read_again(save):
     before = signatures_of([save(photo(0), "a.png")])
     assert not are_copies(signatures_of([save(photo(1), "a.png")]), before).any()
+
+
+@pytest.mark.parametrize("cells", [4, 8, 96])
+@pytest.mark.parametrize("curve", [lambda v: 255 * (v / 255) ** 0.6, lambda v: min(255, v + 40)])
+def test_a_jpeg_of_a_held_out_image_is_left_out_under_any_light(save, cells, curve):
+    held_out = [save(photo(seed, cells), f"{seed}.jpg") for seed in range(20)]
+    relit = [save(photo(seed, cells).point(curve), f"relit {seed}.jpg") for seed in range(24)]
+    assert without_near_copies(relit, held_out) == relit[20:]
+
+
+def test_the_turns_of_a_smooth_jpeg_are_one_group(save):
+    paths = [
+        save(turned, f"{seed} {number}.jpg")
+        for seed in range(12)
+        for picture in [photo(seed, 4).resize((64, 64))]
+        for number, turned in enumerate([picture, *map(picture.transpose, Image.Transpose)])
+    ]
+    groups = near_copy_groups(paths).reshape(12, 8)
+    assert (groups == groups[:, :1]).all()
+    assert len(np.unique(groups)) == 12
+
+
+def test_symmetric_shapes_are_not_taken_for_augmented_data(save):
+    digits = load_digits()
+    for digit in 0, 1, 8:
+        pictures = (15 * digits.images[digits.target == digit]).astype(np.uint8)
+        paths = [save(Image.fromarray(each), f"{digit} {n}.png") for n, each in enumerate(pictures)]
+        assert (near_copy_groups(paths) == copy_groups(signatures_of(paths), near=True)).all()

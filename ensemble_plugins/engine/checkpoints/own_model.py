@@ -10,7 +10,8 @@ import torch
 from timm.data import resolve_data_config
 from torch import Tensor
 
-from ensemble_plugins.core.sizes import check_crop_share
+from ensemble_plugins.core.checks import check_count
+from ensemble_plugins.core.sizes import LARGEST, check_crop_share
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.runner.networks import create_network, without_sources
 from ensemble_plugins.io.formats import all_tensors, network_prefix, weights_of
@@ -133,6 +134,7 @@ class OwnModel:
         notes = _notes(checkpoint.content) | {k: options[k] for k in _OF_THE_TRUNK if k in options}
         kwargs = {k: v for k, v in options.items() if k not in _NOT_FOR_TIMM}
         kwargs = without_sources({"model_kwargs": kwargs})["model_kwargs"]
+        check_count("in_chans", kwargs.get("in_chans", 3), LARGEST)
         size = tuple(given["input_size"][1:]) if "input_size" in given else given.get("img_size")
         try:
             with torch.random.fork_rng(devices=[]):

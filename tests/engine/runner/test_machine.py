@@ -62,6 +62,7 @@ def test_a_failed_download_is_one_message(cli, small_demos, monkeypatch, argumen
         ("img_size=22400", "from 1 to 4096"),
         ("img_size=0", "from 1 to 4096"),
         ("input_size=(3,64,22400)", "from 1 to 4096"),
+        ("in_chans=0", "in_chans must be"),
         ("crop_pct=0.001", "crop_pct"),
     ],
 )
