@@ -1,4 +1,4 @@
-"""``optim_wrapper.optimizer.lr="auto"``: a range test on the pretrained network and the data."""
+"""``optim_wrapper.optimizer.lr="auto"``: a range test on the starting network and the data."""
 
 import time
 from dataclasses import replace
@@ -15,12 +15,15 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from ensemble_plugins.core.checks import check_weight
 from ensemble_plugins.core.step_size import for_weights_of, tolerated_step
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.engine.checkpoints.load_from import matching
 from ensemble_plugins.engine.config.editing import overridden, section
 from ensemble_plugins.engine.config.errors import config_errors
 from ensemble_plugins.engine.data.images import Normalise
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.timm_job import timm_job
+from ensemble_plugins.io.formats import network_prefix, weights_of
 from ensemble_plugins.io.progress import say
+from ensemble_plugins.io.weight_names import below
 
 _DEFAULTS = {"factor": 2.5, "most": 1e-2, "new_layers": 1e-3}
 _IMAGES, _LEAST = 48, 1e-6
@@ -34,7 +37,14 @@ def _backbone(run: Run, start: Checkpoint | None) -> tuple[Any, Any]:
     """Return the network from images to features, and the normalisation of its images."""
     job = timm_job(run.job, 'lr="auto"')
     if start is None:
-        return (network := job.pretrained_network(run.config)), network.pretrained_cfg
+        network = job.pretrained_network(run.config)
+        if loaded := job.trained_start(run.config):
+            wanted, weights = network.state_dict(), weights_of(loaded.content)
+            weights = below(weights, network_prefix(weights, wanted))
+            network.load_state_dict(
+                {k: weights[k] for k in matching(weights, wanted)}, strict=False
+            )
+        return network, network.pretrained_cfg
     trained = job.as_teacher(start)
     if hasattr(trained.network, "reset_classifier"):
         trained.network.reset_classifier(0)

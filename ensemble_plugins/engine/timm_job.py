@@ -44,6 +44,12 @@ class TimmJob(Job):
             torch.default_generator.manual_seed(0)
             return create_network(name, model.get("pretrained", self.is_pretrained), **kwargs)
 
+    def trained_start(self, config: Config) -> Checkpoint | None:
+        """Return a ``load_from`` of this job. ``pretrained_network`` has loaded any other."""
+        source = config.get("load_from")
+        is_ours = source and not load_from.is_built_in(config, source)
+        return load_from.open_source(source) if is_ours else None
+
     @abstractmethod
     def add_projections(self, config: Config, width: int, weight: float | None) -> None:
         """Make the config's model predict its teachers' vectors."""

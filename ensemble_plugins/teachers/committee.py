@@ -15,6 +15,9 @@ from ensemble_plugins.core.ridge import fit_ridge
 
 WIDTH = 256
 """Of the one vector that a committee gives for an image."""
+_MOST_FITTED = 20_000
+_MOST_SCORES = 2**23  # images times classes, of which weighing keeps several copies
+_LEAST_UNSEEN = 32
 
 
 class Examples(NamedTuple):
@@ -22,6 +25,8 @@ class Examples(NamedTuple):
 
     vectors: Sequence[Tensor]
     labels: Tensor
+    seen: Tensor | None = None
+    """Which images each network has trained on, ``(networks, images)``. By default none."""
 
 
 @dataclass
@@ -37,24 +42,28 @@ class Head:
     def features(self, vectors: Tensor) -> Tensor:
         return F.normalize(vectors[:, : len(self.mean)].float() - self.mean)
 
-    def logits(self, vectors: Tensor) -> Tensor:
+    def logits(self, vectors: Tensor, classes: Tensor | slice = slice(None)) -> Tensor:
         if self.own:
-            return vectors[:, -self.own :].float()
-        return F.linear(self.features(vectors), self.weight, self.bias)
+            return vectors[:, -self.own :][:, classes].float()
+        bias = None if self.bias is None else self.bias[classes]
+        return F.linear(self.features(vectors), self.weight[classes], bias)
 
 
-def fit_head(
-    vectors: Tensor, labels: Tensor, classes: int, own: bool = False
-) -> tuple[Head, Tensor]:
-    """Return a linear head, and each training image's logits from a fit that left it out."""
-    features = vectors[:, : vectors.shape[1] - classes * own].float()
+def fit_head(vectors: Tensor, labels: Tensor, classes: int, scored: int = 0) -> tuple[Head, Tensor]:
+    """Return a linear head, and the first ``scored`` images' logits from fits that left one out."""
+    features = vectors.float()
     mean = features.mean(0)
-    targets = F.one_hot(labels, classes) if labels.ndim == 1 else labels
-    ridge = fit_ridge(F.normalize(features - mean), targets, centre=False)
-    bias = None if labels.ndim == 1 else ((labels.sum(0) + 0.5) / (len(labels) + 1)).logit()
-    return Head(mean, ridge.weight, classes * own, bias), ridge.left_out + (
-        0 if bias is None else bias
-    )
+    present, targets, bias = torch.arange(classes), labels, None
+    if labels.ndim == 1:
+        present, columns = labels.unique(return_inverse=True)
+        places = torch.stack([torch.arange(len(labels)), columns])
+        targets = torch.sparse_coo_tensor(places, torch.ones(len(labels)), check_invariants=True)
+    else:
+        bias = ((labels.sum(0) + 0.5) / (len(labels) + 1)).logit()
+    ridge = fit_ridge(F.normalize(features - mean), targets, centre=False, scored=scored)
+    weight = torch.zeros(classes, len(mean)).index_copy_(0, present, ridge.weight)
+    left_out = torch.zeros(scored, classes).index_copy_(1, present, ridge.left_out)
+    return Head(mean, weight, bias=bias), left_out + (0 if bias is None else bias)
 
 
 def _cost(logits: Tensor, labels: Tensor) -> float:
@@ -66,8 +75,9 @@ class Committee:
     heads: list[Head]
     weights: Tensor
     """Each teacher's factor in the committee's logits. All are 0 if none beats the student."""
-    accuracies: list[float]
-    """On the held-out images: each teacher's, the frozen student's, then the committee's."""
+    accuracies: list[float | None]
+    """Each teacher's, the frozen student's, then the committee's. None for one that trained on
+    the images that could score it."""
     whitening: Tensor
 
     @property
@@ -107,36 +117,117 @@ def _half_whitening(joined: Tensor) -> Tensor:
     return F.pad(kept, (0, WIDTH - kept.shape[1]))
 
 
+def _shuffled(count: int) -> Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0))
+
+
+def _unseen(examples: Examples) -> tuple[Tensor, Tensor]:
+    """Mark as many networks as can be judged together, and the images that none of them saw."""
+    judged = torch.ones(len(examples.vectors), dtype=torch.bool)
+    unseen = torch.ones(len(examples.labels), dtype=torch.bool)
+    if (seen := examples.seen) is not None:
+        for number in seen.sum(1).argsort(stable=True):
+            left = unseen & ~seen[number]
+            judged[number] = left.sum() >= min(_LEAST_UNSEEN, len(left) / 2)
+            unseen = left if judged[number] else unseen
+    return judged, unseen
+
+
+def _sample(labels: Tensor, unseen: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """Return the rows on which to judge, the ``unseen`` ones first, and the classes to tell apart.
+
+    Of too many classes, some are kept with all their images. A sample of the images would leave
+    most classes with one, which no head that left it out can name.
+    """
+    rows, kept, most = _shuffled(len(labels)), torch.arange(classes), _MOST_FITTED
+    if labels.ndim > 1:
+        most = min(most, _MOST_SCORES // classes)
+    elif min(len(rows), most) * classes > _MOST_SCORES:
+        kept = labels[unseen].unique()
+        kept = kept[_shuffled(len(kept))]
+        images = labels.bincount()[kept].cumsum(0).clamp(max=most)
+        kept = kept[images * torch.arange(1, len(kept) + 1) <= _MOST_SCORES].sort().values
+        rows = rows[torch.isin(labels[rows], kept)]
+    return rows[(~unseen[rows]).argsort(stable=True)][:most], kept
+
+
+def _judging_logits(
+    trial: Examples, unseen: Tensor, classes: int, heads: Sequence[Head | None]
+) -> tuple[Tensor, Tensor]:
+    """Return each network's logits for unseen images, and their labels.
+
+    A network with no head here is scored on each image by a head that is fitted on the others.
+    """
+    rows, kept = _sample(trial.labels, unseen, classes)
+    labels, scored = trial.labels[rows], int(unseen[rows].sum())
+    labels = torch.searchsorted(kept, labels) if labels.ndim == 1 else labels
+    logits = [
+        head.logits(vectors[rows[:scored]], kept)
+        if head
+        else fit_head(vectors[rows], labels, len(kept), scored)[1]
+        for head, vectors in zip(heads, trial.vectors, strict=True)
+    ]
+    return as_single_label(torch.stack(logits), labels[:scored])
+
+
+def _weights(logits: Tensor, labels: Tensor, judged: Tensor) -> Tensor:
+    """Weigh the teachers against the student, which comes last.
+
+    Images that a network trained on flatter it. They can show that a teacher is worse than the
+    student, but not how good it is.
+    """
+    *costs, students = (_cost(each, labels) for each in logits)
+    better, weights = torch.tensor(costs) < students, torch.zeros(len(costs))
+    if (proven := better & judged[:-1]).any():
+        weights[proven] = fit_weights(logits[:-1][proven], labels)
+        return weights
+    return F.normalize((~judged[:-1] & (better | ~judged[-1])).float(), p=1, dim=0)
+
+
 def fit_committee(
     train: Examples,
     held_out: Examples | None,
     classes: int,
     has_head: Sequence[bool],
     weighs: bool = True,
+    other_classes: Examples | None = None,
 ) -> Committee:
     """Weigh the teachers. The last of each ``vectors`` is the student's, before it is trained.
 
-    A teacher counts only if its held-out likelihood is higher than the frozen student's. Without
-    held-out images, each training image is scored by a head that left it out. With
-    ``weighs=False``, all the teachers count equally.
+    A teacher counts only if its likelihood is higher than the frozen student's, on images that it
+    has not trained on. They come from ``held_out``, ``train`` or ``other_classes``: the first that
+    can judge the most networks. Teachers that cannot be judged count equally, and only if no other
+    does. With ``weighs=False``, all the teachers count equally.
     """
-    pairs = zip(train.vectors, [*has_head, False], strict=True)
-    fits = [fit_head(vectors, train.labels, classes, own) for vectors, own in pairs]
-    heads, logits = map(list, zip(*fits, strict=True))
-    labels = (held_out or train).labels
-    if held_out:
-        logits = [head.logits(own) for head, own in zip(heads, held_out.vectors, strict=True)]
-    stacked, labels = as_single_label(torch.stack(logits), labels)
-    logits = [*stacked]
-    *costs, students = (_cost(each, labels) for each in logits)
-    better, weights = torch.tensor(costs) < students, torch.zeros(len(costs))
-    scores = torch.stack(logits[:-1])
-    if not weighs:
-        better, weights = torch.ones_like(better), torch.ones_like(weights)
-    elif better.any():
-        weights[better] = fit_weights(scores[better], labels)
-    together = (weights[:, None, None] * scores).sum(0) if better.any() else logits[-1]
-    accuracies = [(each.argmax(1) == labels).double().mean().item() for each in (*logits, together)]
-    committee = Committee(heads[:-1], weights, accuracies, torch.empty(0))
-    committee.whitening = _half_whitening(committee.joined(train.vectors[:-1]))
+    rows = _shuffled(len(train.labels))[:_MOST_FITTED]
+    fitted = [vectors[rows] for vectors in train.vectors]
+
+    def head_of(vectors: Tensor, own: bool) -> Head:
+        if not own:
+            return fit_head(vectors, train.labels[rows], classes)[0]
+        bias = None if train.labels.ndim == 1 else torch.zeros(classes)
+        return Head(vectors[:, :-classes].float().mean(0), torch.empty(0), classes, bias)
+
+    heads = [*map(head_of, fitted, has_head)]
+    trials = filter(None, (held_out, train, other_classes))
+    trial = max(trials, key=lambda each: int(_unseen(each)[0].sum()))
+    judged, unseen = _unseen(trial)
+    judges: list[Head | None] = [None] * len(fitted)
+    if trial is held_out:
+        judges = [*heads, head_of(fitted[-1], own=False)]
+    elif trial is train:
+        judges[:-1] = [head if head.own else None for head in heads]
+    count = int(trial.labels.max()) + 1 if trial is other_classes else classes
+    logits, labels = _judging_logits(trial, unseen, count, judges)
+    weights = _weights(logits, labels, judged) if weighs else torch.ones(len(heads))
+    together, is_known = logits[-1], judged[-1]
+    if weights.any():
+        together = (weights[:, None, None] * logits[:-1]).sum(0)
+        is_known = judged[:-1][weights > 0].all()
+    accuracies = [
+        (each.argmax(1) == labels).double().mean().item() if known else None
+        for each, known in zip((*logits, together), (*judged, is_known), strict=True)
+    ]
+    committee = Committee(heads, weights, accuracies, torch.empty(0))
+    committee.whitening = _half_whitening(committee.joined(fitted[:-1]))
     return committee

@@ -12,6 +12,7 @@ from ensemble_plugins.engine.teaching.lessons import (
     has_committee,
     lesson_images,
     load_teachers,
+    uses_own_head,
 )
 from ensemble_plugins.engine.teaching.vectors import seconds_to_pass
 
@@ -37,10 +38,11 @@ def teaching_costs(run: Run, datasets: Mapping[str, Any], scores_teachers: bool)
     teachers, student = load_teachers(run.config), frozen_student(run)
     classes, each_run = datasets["train"].metainfo["classes"], _EACH_TEACHER * len(teachers)
 
+    own = [uses_own_head(t, classes, len(labelled) + len(unlabelled)) for t in teachers]
+
     def passing(paths: list[Path]) -> Iterable[float]:
-        passes = [
-            seconds_to_pass(run, t, paths, with_logits=t.classes == classes) for t in teachers
-        ]
+        pairs = zip(teachers, own, strict=True)
+        passes = [seconds_to_pass(run, t, paths, with_logits=has_head) for t, has_head in pairs]
         return map(math.fsum, zip(*passes, strict=True))
 
     each_image, once = passing(labelled + unlabelled)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from mmengine import Config
 from mmengine.registry import DATASETS
-from torch import Tensor
 
 from ensemble_plugins.core.checks import MAX_MEMBERS, check_count
 from ensemble_plugins.core.sizes import check_size, mean_side, scaled_to
@@ -19,6 +18,7 @@ from ensemble_plugins.engine.config.errors import config_errors
 from ensemble_plugins.engine.data.trained_on import joined
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.runner.hooks.teaching import teaching_settings
+from ensemble_plugins.engine.teaching.seen import seen_images
 from ensemble_plugins.engine.teaching.vectors import vectors_of
 from ensemble_plugins.engine.timm_job import TimmJob, timm_job
 from ensemble_plugins.io.copies import are_copies, without_near_copies
@@ -31,7 +31,7 @@ from ensemble_plugins.teachers.loading import LARGEST_SIDE, load_teacher, module
 from ensemble_plugins.teachers.teacher import Teacher
 
 _LEAST_SIDE = 160  # teachers lose much of their lead on smaller images
-_MOST_FITTED = 20_000
+_MOST_OWN_LOGITS = 2**26  # images times classes
 
 
 def load_teachers(config: Config) -> list[Teacher]:
@@ -43,8 +43,17 @@ def load_teachers(config: Config) -> list[Teacher]:
 
 
 def frozen_student(run: Run) -> Teacher:
-    network = timm_job(run.job, "a committee").pretrained_network(run.config)
-    return module_teacher(network, "(the student, frozen)")
+    """Return the student as it starts, which is with the weights of any ``load_from``."""
+    job, name = timm_job(run.job, "a committee"), "(the student, frozen)"
+    if start := job.trained_start(run.config):
+        with torch.random.fork_rng([]):
+            return replace(job.as_teacher(start), name=name)
+    return module_teacher(job.pretrained_network(run.config), name)
+
+
+def uses_own_head(teacher: Teacher, classes: list[str], images: int) -> bool:
+    """Whether it names these classes itself, and its logits for all the images fit in memory."""
+    return teacher.classes == classes and images * len(classes) <= _MOST_OWN_LOGITS
 
 
 def has_committee(run: Run) -> bool:
@@ -81,11 +90,6 @@ def _unlabelled_images(run: Run, train: Any, held_out: list[Path]) -> list[Path]
     return kept
 
 
-def _examples(vectors: list[Tensor], rows: range, labels: list[int]) -> Examples:
-    kept = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:_MOST_FITTED]
-    return Examples([each[rows.start + kept] for each in vectors], torch.tensor(labels)[kept])
-
-
 def fit_lessons(run: Run, teachers: list[Teacher]) -> tuple[Lessons, dict[str, Any]]:
     """Return the lessons, and a record of each teacher's weight and held-out accuracy."""
     assert run.splits is not None
@@ -94,21 +98,34 @@ def fit_lessons(run: Run, teachers: list[Teacher]) -> tuple[Lessons, dict[str, A
     }
     train, (held, labelled, unlabelled) = datasets["train"], lesson_images(run, datasets)
     classes = train.metainfo["classes"]
-    has_head = [teacher.classes == classes for teacher in teachers]
+    paths, student = labelled + unlabelled, frozen_student(run)
+    has_head = [uses_own_head(teacher, classes, len(paths)) for teacher in teachers]
     passes = [
-        vectors_of(run, teacher, labelled + unlabelled, with_logits=own)
+        vectors_of(run, teacher, paths, with_logits=own)
         for teacher, own in zip(teachers, has_head, strict=True)
     ]
-    passes.append(vectors_of(run, frozen_student(run), labelled))
-    started, vectors = time.monotonic(), [each.values for each in passes]
+    passes.append(vectors_of(run, student, labelled))
+    vectors, seen = [each.values for each in passes], seen_images(run, teachers, len(classes))
+
+    def examples(name: str, values: list[torch.Tensor], start: int = 0) -> Examples:
+        labels = torch.tensor(datasets[name].labels)
+        return Examples([v[start : start + len(labels)] for v in values], labels, seen.get(name))
+
+    other_classes, validation = None, datasets.get("validation")
+    if validation and not held and seen and seen["train"].any():
+        more = [vectors_of(run, each, validation.image_paths()) for each in (*teachers, student)]
+        other_classes = examples("validation", [each.values for each in more])
+        passes += more
+    started = time.monotonic()
     committee = fit_committee(
-        _examples(vectors, range(len(train)), train.labels),
-        held and _examples(vectors, range(len(train), len(labelled)), held.labels),
+        examples("train", vectors),
+        held and examples("validation", vectors, len(train)),
         len(classes),
         has_head,
         weighs=not getattr(train, "has_views", False),  # whose vectors are their photo's
+        other_classes=other_classes,
     )
-    rows = {str(path): row for row, path in enumerate(labelled + unlabelled)}
+    rows = {str(path): row for row, path in enumerate(paths)}
     live = teachers if teaching_settings(run.config)["live"] else []
     *accuracies, students, together = committee.accuracies
     trios = zip(teachers, committee.shares.tolist(), accuracies, strict=True)
@@ -121,14 +138,26 @@ def fit_lessons(run: Run, teachers: list[Teacher]) -> tuple[Lessons, dict[str, A
     }
 
 
+def _say_verdicts(record: dict[str, Any]) -> None:
+    for each in record["members"]:
+        verdict = "not scored, since it trained on these images or may have"
+        if each["accuracy"] is not None:
+            verdict = f"held-out accuracy {each['accuracy']:.3f}"
+        say(f"teacher {each['name']}: {verdict}, weight {each['weight']:.2f}")
+    if record["frozen_student_accuracy"] is None:
+        say(
+            "load_from trained on the images that compare it with the teachers, which favours it: "
+            "add validation images that it has not seen"
+        )
+
+
 def consult_teachers(run: Run) -> Run:
     """Return the run with its teachers' lessons, unless none of them beats the frozen student."""
     if not has_committee(run):
         return run
     with config_errors():
         lessons, record = fit_lessons(run, load_teachers(run.config))
-    for each in record["members"]:
-        say("teacher {name}: held-out accuracy {accuracy:.3f}, weight {weight:.2f}".format(**each))
+    _say_verdicts(record)
     run = replace(run, notes={**run.notes, "teachers": record})
     is_taught = bool(lessons.committee.weights.any())
     if run.has_auto_epochs:  # which counted every unlabelled file

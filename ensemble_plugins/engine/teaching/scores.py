@@ -1,20 +1,19 @@
 """Each teacher's own score and cost, and that of the whole committee, for a comparison."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from mmengine.registry import DATASETS
-from torch import Tensor
 
 from ensemble_plugins.core.measures import count_flops
 from ensemble_plugins.core.sizes import Size, height_and_width
-from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.engine.checkpoints.load_from import start_file
-from ensemble_plugins.engine.data.trained_on import trained_on
 from ensemble_plugins.engine.pipeline import prepare
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.scoring import Scorer
 from ensemble_plugins.engine.teaching.lessons import fit_lessons, load_teachers
+from ensemble_plugins.engine.teaching.seen import record_of_source
 from ensemble_plugins.engine.teaching.vectors import vectors_of
 from ensemble_plugins.engine.timm_job import timm_job
 from ensemble_plugins.teachers.teacher import Teacher
@@ -30,9 +29,9 @@ def _costs(teacher: Teacher, size: Size) -> dict[str, int]:
 
 def _may_know_the_test(run: Run, source: object) -> bool:
     """A state dict has no record of its images, which a cut test may hold."""
-    if not isinstance(source, str) or not (path := start_file(source)).exists():
+    if not isinstance(source, str) or not start_file(source).exists():
         return False
-    is_recorded = path.is_file() and trained_on(Checkpoint.read(path), run.config) is not None
+    is_recorded = record_of_source(run, source) is not None
     is_validation = run.config.test_dataloader.dataset.get("split") == "val"
     return is_validation or not (is_recorded or len(run.job.given_parts(run.config)) > 1)
 
@@ -48,10 +47,13 @@ def score_teachers(run: Run) -> dict[str, Any]:
     vectors = [vectors_of(run, t, paths, with_logits=bool(head.own)).values for t, head in pairs]
     scorer = Scorer(run, run.splits.test)
 
-    def score(features: Tensor, logits: Tensor) -> dict[str, float]:
+    def score(features: Callable, logits: Callable, number: int | None = None) -> dict[str, float]:
+        """Score one teacher or all, a batch at a time, since the logits may be many."""
+
         def results(batch: Any) -> list[Any]:
             rows, labels = (batch["data_samples"][key] for key in ("index", "label"))
-            return timm_job(run.job, "a committee").as_results(features[rows], logits[rows], labels)
+            own = [each[rows] for each in vectors] if number is None else vectors[number][rows]
+            return timm_job(run.job, "a committee").as_results(features(own), logits(own), labels)
 
         return scorer.score(scorer.collect(results, "teachers"))
 
@@ -61,12 +63,14 @@ def score_teachers(run: Run) -> dict[str, Any]:
     doubted = [has_views or _may_know_the_test(run, source) for source in run.config.teachers]
     members = [
         {"name": teacher.name, "weight": share}
-        | ({} if knows else score(head.features(own), head.logits(own)))
+        | ({} if knows else score(head.features, head.logits, number))
         | _costs(teacher, dataset.size)
-        for (teacher, head), own, share, knows in zip(pairs, vectors, shares, doubted, strict=True)
+        for number, ((teacher, head), share, knows) in enumerate(
+            zip(pairs, shares, doubted, strict=True)
+        )
     ]
     if not (used := [each for each in members if each["weight"]]) or any(doubted):
         return {"members": members, "committee": None}
     costs = {key: sum(each[key] for each in used) for key in ("parameters", "flops")}
-    together = score(committee.joined(vectors), committee.logits(vectors))
+    together = score(committee.joined, committee.logits)
     return {"members": members, "committee": together | costs | {"members": len(used)}}

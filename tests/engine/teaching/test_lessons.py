@@ -140,6 +140,52 @@ def test_a_users_own_model_teaches_another_architecture(marked, write_classes):
     assert Checkpoint.read("run/final.pth").config["model"]["name"] == "test_resnet"
 
 
+@pytest.mark.parametrize("form", ["checkpoint", "export", "unsigned export"])
+def test_a_teacher_is_not_weighed_on_the_images_that_it_trained_on(marked, form):
+    shutil.rmtree("data/val")
+    marked("big", options={"train_cfg.max_epochs": 8})
+    ensemble_plugins.export("big/final.pth", "export", signatures=form == "export")
+    teacher = "big/final.pth" if form == "checkpoint" else "export"
+    metrics = marked(teachers=[teacher, "wise"], options={"calibrate": True})
+    own, wise = metrics["teachers"]["members"]
+    assert (own["accuracy"], own["weight"], wise["weight"]) == (None, 0, 1)
+
+
+def test_an_embedder_that_trained_on_these_classes_is_weighed_on_others(marked):
+    shutil.rmtree("data")
+    write_marked(Path("data"), 24, 4)
+    options = {"train_dataloader.batch_size": 10, "train_dataloader.sampler.images": 30}
+    options |= {"calibrate": True}
+    marked("big", "retrieval/demo", options)
+    options |= {"load_from": "big/final.pth"}
+    record = marked("run", "retrieval/demo", options, teachers=["big/final.pth", "wise"])[
+        "teachers"
+    ]
+    own, wise = record["members"]
+    assert own["accuracy"] == record["frozen_student_accuracy"] < wise["accuracy"] == 1
+    assert (own["weight"], wise["weight"]) == (0, 1)
+
+
+@pytest.mark.parametrize("config", ["classification/split_head_demo", "retrieval/demo"])
+def test_the_student_and_its_rate_are_those_of_load_from(marked, write_classes, config):
+    shutil.rmtree("data")
+    write_classes(Path("data"), classes=8, images=12)
+    options = {"optim_wrapper.optimizer.lr": "auto", "auto_lr.most": 1e3}
+    stock = marked("first", config, options, teachers=["blind"])
+    content = Checkpoint.read("first/final.pth").content
+    stem = next(value for value in content["state_dict"].values() if value.ndim == 4)
+    stem *= 1e-3
+    torch.save(content, "small.pth")
+    rate = marked("second", config, options | {"load_from": "small.pth"})["learning_rate"]["rate"]
+    assert rate < stock["learning_rate"]["rate"] / 3
+    stem *= 0  # a student that sees nothing
+    content["meta"]["trained_on"] = None
+    torch.save(content, "dead.pth")
+    dead = marked("third", config, {"load_from": "dead.pth"}, teachers=["blind"])["teachers"]
+    assert dead["frozen_student_accuracy"] < 0.4 < stock["teachers"]["frozen_student_accuracy"]
+    assert dead["members"][0]["weight"] == 1
+
+
 def test_an_embedding_learns_its_catalogue_and_is_tested_again(cli, marked):
     write_marked(Path("more"), 4, 3, seed=9)
     options = {"train_dataloader.batch_size": 10, "train_dataloader.sampler.images": 30}
