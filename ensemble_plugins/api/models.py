@@ -125,7 +125,8 @@ def load(
     """Open a checkpoint, an export's folder or a state dict, without running any code from it.
 
     Args:
-        source: the file or folder.
+        source: the file or folder. It may also be a folder of timm's ``save_for_hf``, or a name
+            that starts with ``hf-hub:`` or ``local-dir:``.
         model: for a state dict, the name of its timm model.
         labels: a classifier's classes in order, as a list or as a file with one on each line.
         multi_label: for a state dict, that each output is a label's own sigmoid.

@@ -1,8 +1,10 @@
 """What the checkpoints of each trainer look like, so that one is known without its host."""
 
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ from ensemble_plugins.io.weight_names import (
 JOBS = ("classification", "retrieval", "detection")
 EMBEDDING = "embedding_description"
 """The entry that says how to rebuild an embedding network which has no config."""
+LOCAL_DIR = "local-dir:"
 # Where trainers keep the weights, the preferred ones first.
 _WEIGHTS_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model")
 # What trainers save beside the weights, about the training itself.
@@ -34,6 +37,11 @@ _SCORES = "history|metrics|acc(s|uracy|uracies)?|scores|confusion|preds|predicti
 _SCALARS = "temp(erature)?|logit scale|calibrat[a-z]+|gem|pool(ing)?|power|weight|bias"
 # A second copy of the weights that is known not to be the one to use.
 _SPARE = "best|last|prev(ious)?|init(ial)?|current|online|raw|live|backup|target|momentum"
+
+
+def local_path(source: str | os.PathLike[str]) -> Path:
+    """Return the path of a model, which may be written as timm's ``local-dir:FOLDER``."""
+    return Path(os.fspath(source).removeprefix(LOCAL_DIR)).expanduser()
 
 
 def is_bare_embedder(content: dict[str, Any]) -> bool:

@@ -22,7 +22,8 @@ class Teachers(nn.Module):
     of every state dict, optimiser and EMA copy.
 
     Args:
-        teachers: timm names, checkpoints, exports' folders or modules. Modules are copied.
+        teachers: timm names, which may start with ``hf-hub:`` or ``local-dir:``, checkpoints,
+            folders of an export or of timm's ``save_for_hf``, or modules. Modules are copied.
         normalisation: the ``mean`` and ``std`` of the images that it will be given, such as the
             student's ``pretrained_cfg``. The default is ImageNet's.
         size: the largest input size, in pixels, for a teacher that is given by its timm name.

@@ -17,19 +17,19 @@ from mmengine.runner.checkpoint import CheckpointLoader
 from torch import Tensor, nn
 
 from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
-from ensemble_plugins.io.formats import weights_of
+from ensemble_plugins.io.formats import local_path, weights_of
 from ensemble_plugins.io.progress import say
 from ensemble_plugins.io.weights import loading_no_code, non_finite, read_weights
 
 KEYWORD = "start_from"
 """The keyword of ``create_network`` that ``load_from`` becomes."""
 WEB = ("http://", "https://")
-_EXPORTED = ("model.safetensors", "model.pth")
+_EXPORTED = ("model.safetensors", "model.pth", "pytorch_model.bin")
 
 
 def start_file(source: str) -> Path:
     """Return the file that ``load_from`` means, which for an export's folder is its weights."""
-    path = Path(source).expanduser()
+    path = local_path(source)
     return next((path / name for name in _EXPORTED if (path / name).exists()), path)
 
 
