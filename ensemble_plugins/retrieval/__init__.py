@@ -1,6 +1,6 @@
 """Embedding ensembles, BIER among them, for pytorch-metric-learning and faiss."""
 
-from ensemble_plugins.retrieval.host.substitution import allow_in_cross_batch_memory
+from ensemble_plugins.retrieval.host.substitution import allow_in_wrappers
 from ensemble_plugins.retrieval.losses.bier import BIERLoss
 from ensemble_plugins.retrieval.losses.boosted import BoostedLoss
 from ensemble_plugins.retrieval.losses.distillation import SimilarityDistillationLoss
@@ -19,7 +19,7 @@ from ensemble_plugins.retrieval.search.calculator import RecallCalculator
 from ensemble_plugins.retrieval.search.evaluation import evaluate
 from ensemble_plugins.retrieval.search.gallery import Gallery
 
-allow_in_cross_batch_memory(BIERLoss, BinomialDevianceLoss, BoostedLoss, SquaredContrastiveLoss)
+allow_in_wrappers(BIERLoss, BinomialDevianceLoss, BoostedLoss, SquaredContrastiveLoss)
 
 __all__ = [
     "ActivationLoss",

@@ -1,8 +1,9 @@
-"""Lets ``CrossBatchMemory`` take our losses. It accepts a fixed list of names, with no hook."""
+"""Lets PML's loss wrappers take our losses. Each accepts a fixed list of names, with no hook."""
 
-from pytorch_metric_learning.losses import CrossBatchMemory
+from pytorch_metric_learning.losses import CrossBatchMemory, SelfSupervisedLoss
 
 
-def allow_in_cross_batch_memory(*losses: type) -> None:
-    names = [*CrossBatchMemory.supported_losses(), *(loss.__name__ for loss in losses)]
-    CrossBatchMemory.supported_losses = staticmethod(lambda: list(names))
+def allow_in_wrappers(*losses: type) -> None:
+    for wrapper in (CrossBatchMemory, SelfSupervisedLoss):
+        names = [*wrapper.supported_losses(), *(loss.__name__ for loss in losses)]
+        wrapper.supported_losses = staticmethod(names.copy)

@@ -3,12 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ensemble_plugins.core.diversity import Adversaries, activation_loss
 from ensemble_plugins.core.ranks import world_size
 from ensemble_plugins.retrieval.losses.base import CompositeLoss, reduced
 from ensemble_plugins.retrieval.network.embedder import BIEREmbedder, check_sizes, find_embedder
+
+
+def _are_two_views(labels: Tensor | None, images: int) -> bool:
+    """``SelfSupervisedLoss`` joins two views of one rank's batch, and labels them by position."""
+    return labels is not None and labels.cpu().equal(torch.arange(images).repeat(2))
 
 
 class DiversityLoss(CompositeLoss):
@@ -57,7 +63,7 @@ class DiversityLoss(CompositeLoss):
         ranks = world_size()
         gathered = ranks * len(features)
         if len(embeddings) == gathered or (ref_emb.requires_grad and len(ref_emb) == gathered):
-            loss = loss / ranks
+            loss = loss if ranks == 2 and _are_two_views(labels, len(features)) else loss / ranks
         return {"loss": reduced(loss)}
 
 

@@ -201,3 +201,15 @@ def test_the_stock_trainer_and_tester(embedder):
     assert torch.equal(train()[1].weights[0], head.weights[0])
     for without in ({"diversity": "none"}, {"weighting": "none"}):
         assert not torch.allclose(train(**without)[1].weights[0], head.weights[0], atol=1e-3)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_two_views_train_under_the_self_supervised_loss(embedder, symmetric, ranks, monkeypatch):
+    first, second = (embedder(view) for view in torch.randn(2, 12, 16))
+    loss, labels = BIERLoss(embedder, losses.NTXentLoss()), torch.arange(12)
+    expected = loss(first, labels, ref_emb=second, ref_labels=labels.clone())
+    if symmetric:
+        expected = loss(torch.cat([first, second]), labels.repeat(2))
+    monkeypatch.setattr("ensemble_plugins.retrieval.losses.diversity.world_size", lambda: ranks)
+    torch.testing.assert_close(losses.SelfSupervisedLoss(loss, symmetric)(first, second), expected)
