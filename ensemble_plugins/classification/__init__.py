@@ -6,6 +6,7 @@ from ensemble_plugins.classification.ensemble.head import member_outputs
 from ensemble_plugins.classification.ensemble.members import MemberOutputs
 from ensemble_plugins.classification.ensemble.settings import Settings
 from ensemble_plugins.classification.ensemble.task import EnsembleTask
+from ensemble_plugins.classification.host.mixup import Mixup
 from ensemble_plugins.classification.host.registry import register_ensembles
 
 register_ensembles()
@@ -13,6 +14,7 @@ register_ensembles()
 __all__ = [
     "EnsembleTask",
     "MemberOutputs",
+    "Mixup",
     "Settings",
     "extract_branch",
     "fold",

@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -9,6 +12,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ensemble_plugins.core.diversity import at_least_float32
+
+_LUMA = (0.299, 0.587, 0.114)  # as in Pillow's conversion to grey
+
+
+def _scales(normalisation: Mapping[str, Any], channels: int) -> list[list[float]]:
+    """Return the means and deviations. For other channels they are averaged, as timm does."""
+    given = [list(normalisation.get(key, ())) for key in ("mean", "std")]
+    return [each if len(each) in (0, channels) else [fmean(each)] * channels for each in given]
+
+
+def _beside_images(values: Any, images: Tensor) -> Tensor:
+    # Without non_blocking, a copy from the host would wait for the device.
+    return torch.tensor(values).to(images, non_blocking=True)[..., None, None]
 
 
 @dataclass
@@ -24,26 +40,55 @@ class Teacher:
     def __post_init__(self) -> None:
         self.network.requires_grad_(False).eval()
 
+    @cached_property
+    def channels(self) -> int | None:
+        """How many its images have, if the network or its normalisation shows that."""
+        if hasattr(self.network, "pretrained_cfg"):
+            from timm.models import get_model_input_config
+
+            return get_model_input_config(self.network)["input_size"][0]
+        if stated := self.normalisation.get("input_size"):
+            return stated[0]
+        stems = (each.in_channels for each in self.network.modules() if isinstance(each, nn.Conv2d))
+        if (first := next(stems, None)) in (1, 3):
+            return first
+        return len(self.normalisation.get("mean", ())) or None
+
+    def _recoloured(self, pixels: Tensor) -> Tensor:
+        if self.channels in (None, given := pixels.shape[1]):
+            return pixels
+        if given == 1:
+            return pixels.expand(-1, self.channels or 1, -1, -1)
+        if (given, self.channels) == (3, 1):
+            return (pixels * _beside_images(_LUMA, pixels)).sum(1, keepdim=True)
+        raise ValueError(
+            f"the teacher {self.name} takes {self.channels} channels, and the images have "
+            f"{given}: give a teacher that was trained on such images"
+        )
+
     def adapt(self, images: Tensor, normalisation: Mapping[str, Any]) -> Tensor:
         """Return images that have ``normalisation`` as this network expects them."""
-        scales = [
-            [list(given.get(key, ())) for key in ("mean", "std")]
-            for given in (normalisation, self.normalisation)
-        ]
+        given, wanted = images.shape[1], self.channels or images.shape[1]
+        scales = _scales(normalisation, given), _scales(self.normalisation, wanted)
         if scales[0] != scales[1] and all(scales[0] + scales[1]):
-            # Without non_blocking, a copy from the host would wait for the device.
-            ours, theirs = (
-                torch.tensor(s).to(images, non_blocking=True)[..., None, None] for s in scales
-            )
-            images = (images * ours[1] + ours[0] - theirs[0]) / theirs[1]
+            ours, theirs = (_beside_images(each, images) for each in scales)
+            images = (self._recoloured(images * ours[1] + ours[0]) - theirs[0]) / theirs[1]
+        images = self._recoloured(images)
         if self.size and self.size != images.shape[2:]:
             resized = F.interpolate(images.float(), self.size, mode="bicubic", antialias=True)
             images = resized.to(images)
         return images
 
+    def _weight(self) -> Tensor | None:
+        """Return a tensor of the network, of floats if it can. An export may have only buffers."""
+        floats = filter(
+            torch.is_floating_point, chain(self.network.parameters(), self.network.buffers())
+        )
+        return next(chain(floats, self.network.buffers()), None)
+
     def _beside(self, images: Tensor) -> nn.Module:
-        first = next(self.network.parameters(), images)
-        if (first.device, first.dtype) != (images.device, images.dtype):
+        own = self._weight()
+        if own is not None and (own.device, own.dtype) != (images.device, images.dtype):
             self.network.to(images.device, images.dtype)
         return self.network.eval()
 
@@ -68,6 +113,6 @@ class Teacher:
 
     @property
     def width(self) -> int:
-        like = next(self.network.parameters(), torch.empty(0))
-        channels = self.normalisation.get("input_size", (3,))[0]
-        return self.vectors(like.new_zeros(1, channels, *(self.size or (224, 224)))).shape[1]
+        own, shape = self._weight(), (1, self.channels or 3, *(self.size or (224, 224)))
+        like = own if own is not None and own.is_floating_point() else torch.empty(0)
+        return self.vectors(like.new_zeros(shape)).shape[1]

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from timm.data import resolve_model_data_config
 from timm.layers import use_reentrant_ckpt
+from timm.models import get_model_input_config
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
@@ -154,12 +154,31 @@ def is_timm_model(model: nn.Module) -> bool:
     return hasattr(model, "get_classifier")
 
 
+def _in_use(layer: Any) -> nn.Module:
+    """Look through PEFT's ``modules_to_save``, which keeps the original beside its copies."""
+    if "lora_A" in layer._modules:
+        raise ValueError(
+            "a classifier with a LoRA adapter cannot be split: move it from PEFT's "
+            "target_modules to its modules_to_save"
+        )
+    if (copies := layer._modules.get("modules_to_save")) is None:
+        return layer
+    active = [copies[name] for name in layer.active_adapters if name in copies]
+    return active[0] if active and not layer.disable_adapters else layer.original_module
+
+
+def _layers_in_use(root: nn.Module) -> list[nn.Module]:
+    root = _in_use(root)
+    return [root, *(layer for child in root.children() for layer in _layers_in_use(child))]
+
+
 def _last_linear(model: nn.Module) -> nn.Linear:
     """Return the classifier of a model that does not name it, such as torchvision's."""
     layer, parts = model, [part for name, part in model.named_children() if name != "ensemble"]
     while not isinstance(layer, nn.Linear) and parts:
         if next((part := parts.pop()).parameters(), None) is not None:
-            layer, parts = part, list(part.children())
+            layer = _in_use(part)
+            parts = list(layer.children())
     if layer is model or not isinstance(layer, nn.Linear):
         raise ValueError(
             f"{model_name(model)} has no linear classifier to split: "
@@ -178,7 +197,7 @@ def classifier_layers(model: Any) -> list[nn.Linear | nn.Conv2d]:
         layer
         for root in roots
         if isinstance(root, nn.Module)
-        for layer in root.modules()
+        for layer in _layers_in_use(root)
         if isinstance(layer, nn.Linear | nn.Conv2d)
         and layer.weight.shape[0] == model.num_classes
         and layer.weight[0].numel() == layer.weight.shape[1]
@@ -216,7 +235,7 @@ def trial_run(model: nn.Module, *others: nn.Module) -> Iterator[Tensor]:
         for name in ("training", checkpointing.SWITCH)
         if (value := vars(module).get(name))
     ]
-    size = resolve_model_data_config(model)["input_size"]
+    size = get_model_input_config(model)["input_size"]
     images = torch.rand(1, *size, generator=torch.Generator().manual_seed(0))
     images = images.to(next(model.parameters()))
     everything.eval()

@@ -21,10 +21,9 @@ from ensemble_plugins.teachers.teacher import Teacher
 
 def _costs(teacher: Teacher, size: Size) -> dict[str, int]:
     network = teacher.network.cpu()
-    return {
-        "parameters": sum(parameter.numel() for parameter in network.parameters()),
-        "flops": count_flops(network, torch.zeros(1, 3, *height_and_width(teacher.size or size))),
-    }
+    weights = [*network.parameters()] or network.buffers()  # an early export has only buffers
+    image = torch.zeros(1, teacher.channels or 3, *height_and_width(teacher.size or size))
+    return {"parameters": sum(w.numel() for w in weights), "flops": count_flops(network, image)}
 
 
 def _may_know_the_test(run: Run, source: object) -> bool:

@@ -174,3 +174,35 @@ def test_a_wrapper_that_skips_the_models_hooks_is_named(images):
 
     with pytest.raises(ValueError, match="Direct bypassed the ensemble's hooks"):
         member_outputs(Direct(create()), images)
+
+
+class ModulesToSave(nn.Module):
+    """As PEFT's wrapper, which runs a copy of the layer for the active adapter."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.modules_to_save = nn.ModuleDict({name: copy.deepcopy(layer) for name in "ab"})
+        self.original_module = layer.requires_grad_(False)
+        self.active_adapters, self.disable_adapters = ["a"], False
+
+    def forward(self, hidden):
+        layer = self.original_module if self.disable_adapters else self.modules_to_save["a"]
+        return layer(hidden)
+
+
+@pytest.mark.parametrize("is_timm", [True, False])
+def test_the_members_split_the_copy_of_the_classifier_that_peft_runs(images, is_timm):
+    model, name = timm.create_model("test_resnet", num_classes=3), "fc"
+    if not is_timm:
+        model, name = nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 3)), "1"
+    stock = wrap(copy.deepcopy(model), 3)
+    model.set_submodule(name, saved := ModulesToSave(model.get_submodule(name)))
+    saved.original_module.weight.data *= 2
+    wrap(model, 3)
+    expected = member_outputs(stock.eval(), images).members
+    torch.testing.assert_close(member_outputs(model.eval(), images).members, expected)
+    saved.disable_adapters = True
+    torch.testing.assert_close(member_outputs(model, images).members.mean(0), model(images))
+    saved.lora_A = nn.ModuleDict()
+    with pytest.raises(ValueError, match="to its modules_to_save"):
+        member_outputs(model, images)

@@ -7,10 +7,11 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
+from timm.loss import SoftTargetCrossEntropy
 from torch import nn
 
 from ensemble_plugins import Teachers
-from ensemble_plugins.classification import EnsembleTask, fold, member_outputs, wrap
+from ensemble_plugins.classification import EnsembleTask, Mixup, fold, member_outputs, wrap
 
 
 @pytest.fixture
@@ -109,3 +110,48 @@ def test_the_teachers_loss_fades_to_nothing_and_resumes_where_it_was(teacher, im
     third = resumed(images, labels)
     added = [step["loss"] - third["loss"] for step in (first, second)]
     torch.testing.assert_close(added, [8 * first["teachers"], 4 * first["teachers"]])
+
+
+@pytest.mark.parametrize("settings", [{}, {"branch_after": "layer2"}, {"supervised_layers": "bn1"}])
+def test_a_grey_student_shows_its_teacher_the_same_picture_in_colour(teacher, images, settings):
+    model, grey = student(in_chans=1, teachers=[teacher], **settings), images[:, :1]
+    ours, theirs = (
+        [torch.tensor(each.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std")]
+        for each in (model, teacher)
+    )
+    colour = (grey * ours[1].mean() + ours[0].mean() - theirs[0]) / theirs[1]
+    expected = teacher.eval().forward_head(teacher.forward_features(colour), pre_logits=True)
+    torch.testing.assert_close(model.ensemble.teachers(grey), [expected], atol=1e-5, rtol=1e-4)
+    assert EnsembleTask(model)(grey, torch.arange(8) % 4)["teachers"] > 0
+
+
+def test_a_grey_teacher_sees_the_brightness_of_colour_images(images):
+    stem = nn.Conv2d(1, 2, 3)
+    teachers = Teachers(nn.Sequential(stem, nn.AdaptiveAvgPool2d(1)))
+    grey = 0.299 * images[:, :1] + 0.587 * images[:, 1:2] + 0.114 * images[:, 2:]
+    torch.testing.assert_close(teachers(images), [stem(grey).mean((2, 3))])
+    assert teachers.widths == [2]
+    with pytest.raises(ValueError, match="takes 1 channels, and the images have 4"):
+        teachers(torch.randn(2, 4, 8, 8))
+
+
+def test_a_teacher_of_buffers_alone_follows_the_images(images):
+    norm = nn.BatchNorm2d(3, affine=False)
+    teachers = Teachers(norm)
+    assert teachers(images.double())[0].dtype == torch.float64
+    teachers(images.to("meta"))
+    assert teachers.teachers[0].network.running_var.is_meta
+
+
+@pytest.mark.parametrize("labelled", [0, 1, 5, 8])
+@pytest.mark.parametrize("mode", ["batch", "elem"])
+def test_mixup_mixes_only_the_labelled_images(teacher, labelled, mode):
+    labels = (torch.arange(8) % 4).masked_fill(torch.arange(8) >= labelled, -1)
+    images = labels.float().view(8, 1, 1, 1).repeat(1, 3, 32, 32)  # each shows its label
+    mixed, targets = Mixup(8.0, mode=mode, label_smoothing=0, num_classes=4)(images, labels)
+    torch.testing.assert_close(mixed[:labelled, 0, 0, 0], targets[:labelled] @ torch.arange(4.0))
+    assert (targets[:labelled].amax(1) < 1).any() == (labelled > 1)
+    assert (targets[labelled:] == -1).all()
+    assert (mixed[labelled:] == -1).all()
+    task = EnsembleTask(student(teachers=[teacher]), SoftTargetCrossEntropy())
+    assert (task(mixed, targets)["members"] > 0) == (labelled > 0)
