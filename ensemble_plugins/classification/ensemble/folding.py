@@ -76,7 +76,8 @@ def extract_branch(model: nn.Module, index: int = 0) -> nn.Module:
             _check_branch(unwrap(model), index, branch)
         return branch
     stock = copy.deepcopy(unwrap(model), {id(head): None})
-    del stock.ensemble
+    # PEFT's model may have been put around the ensemble, and passes on its attributes.
+    del next(module for module in stock.modules() if "ensemble" in module._modules).ensemble
     return _as_stock(stock)
 
 

@@ -14,7 +14,7 @@ from timm.utils import freeze
 from torch import nn
 from torch.nn.parallel._functions import Gather
 
-from ensemble_plugins.classification import EnsembleTask, extract_branch, member_outputs, wrap
+from ensemble_plugins.classification import EnsembleTask, extract_branch, fold, member_outputs, wrap
 
 LABELS = torch.arange(5) % 3
 CONVERSIONS = [convert_sync_batchnorm, nn.SyncBatchNorm.convert_sync_batchnorm]
@@ -206,3 +206,22 @@ def test_the_members_split_the_copy_of_the_classifier_that_peft_runs(images, is_
     saved.lora_A = nn.ModuleDict()
     with pytest.raises(ValueError, match="to its modules_to_save"):
         member_outputs(model, images)
+
+
+class PeftModel(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.base_model = model
+
+    def __getattr__(self, name):
+        inner = super().__getattr__("base_model")
+        return inner if name == "base_model" else getattr(inner, name)
+
+    def forward(self, images):
+        return self.base_model(images)
+
+
+def test_an_ensemble_inside_pefts_model_folds(images):
+    stock = fold(model := PeftModel(create()).eval())
+    assert not hasattr(stock, "ensemble")
+    torch.testing.assert_close(stock(images), model(images))
