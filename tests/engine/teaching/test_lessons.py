@@ -176,8 +176,12 @@ def test_the_student_and_its_rate_are_those_of_load_from(marked, write_classes, 
     stem = next(value for value in content["state_dict"].values() if value.ndim == 4)
     stem *= 1e-3
     torch.save(content, "small.pth")
-    rate = marked("second", config, options | {"load_from": "small.pth"})["learning_rate"]["rate"]
-    assert rate < stock["learning_rate"]["rate"] / 3
+    torch.save(content["state_dict"], "bare.pth")  # which timm loads, as pretrained weights
+    ours, bare = (
+        marked(name, config, options | {"load_from": f"{name}.pth"})["learning_rate"]["rate"]
+        for name in ("small", "bare")
+    )
+    assert ours == bare < stock["learning_rate"]["rate"]
     stem *= 0  # a student that sees nothing
     content["meta"]["trained_on"] = None
     torch.save(content, "dead.pth")
