@@ -16,9 +16,10 @@ from torch import Tensor, nn
 
 import ensemble_plugins.detection  # noqa: F401 - registers the grid heads
 from ensemble_plugins.classification import EnsembleTask, wrap
-from ensemble_plugins.retrieval import BIEREmbedder, BIERLoss, MultiDepthTrunk
+from ensemble_plugins.retrieval import BIEREmbedder, BIERLoss, MultiDepthTrunk, SplitHeadLoss
 
 CLASSES = 200
+REDRAWN = "members drawn anew"
 
 
 def _step(bench: Bench, modules: list[Any], loss: Callable[[], Tensor]) -> Work:
@@ -41,12 +42,14 @@ def _batch(bench: Bench) -> tuple[Tensor, Tensor]:
     return images.to(bench.device), torch.arange(count, device=bench.device) // 4
 
 
-def classifier_step(bench: Bench, diversity: str | None) -> Work:
+def classifier_step(
+    bench: Bench, diversity: str | None, name: str = "resnet18", classes: int = CLASSES
+) -> Work:
     images, labels = _batch(bench)
-    model = timm.create_model("resnet18", num_classes=CLASSES).to(bench.device)
+    model = timm.create_model(name, num_classes=classes).to(bench.device)
     if diversity is None:
         return _step(bench, [model], lambda: F.cross_entropy(model(images), labels))
-    task = EnsembleTask(wrap(model, members=4, diversity=diversity))
+    task = EnsembleTask(wrap(model, diversity=None if diversity == REDRAWN else diversity))
     return _step(bench, [model], lambda: task(images, labels)["loss"])
 
 
@@ -54,7 +57,10 @@ def embedder_step(bench: Bench, diversity: str | None) -> Work:
     images, labels = _batch(bench)
     trunk, criterion = timm.create_model("resnet18", num_classes=0), MultiSimilarityLoss()
     embedder: nn.Module = nn.Linear(512, 512)
-    if diversity:
+    if diversity == REDRAWN:  # whose embedder is fitted after training
+        trunk, embedder = MultiDepthTrunk(trunk, depths=3), nn.Identity()
+        criterion = SplitHeadLoss(CLASSES, sum(trunk.widths))
+    elif diversity:
         trunk = MultiDepthTrunk(trunk, depths=3)
         embedder = BIEREmbedder(trunk.widths)
         criterion = BIERLoss(embedder, criterion, diversity=diversity)
@@ -91,9 +97,11 @@ def _build_and_repeat(build: Callable[[], Work]) -> None:
 
 
 def steps(bench: Bench) -> Rows:
-    losses = [None, "activation", "adversarial"]
+    losses = [None, REDRAWN, "activation", "adversarial"]
     jobs: list[tuple[str, Callable[..., Work], list[Any]]] = [
         ("ResNet-18 classifier", classifier_step, losses),
+        ("MobileNetV3-small", partial(classifier_step, name="mobilenetv3_small_100"), losses[:2]),
+        ("ResNet-18, 10,000 classes", partial(classifier_step, classes=10_000), losses[:2]),
         ("ResNet-18 embedder", embedder_step, losses),
         ("RetinaNet", detector_step, ["RetinaHead", "GridRetinaHead"]),
     ]

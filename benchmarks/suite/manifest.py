@@ -58,6 +58,11 @@ class Study:
     results: Path = RESULTS
 
     @property
+    def counts_trials(self) -> bool:
+        """Whether every arm needs the trials of ``choose``. A classifier's only tune its rival."""
+        return not self.config.startswith("classification/")
+
+    @property
     def path(self) -> Path:
         """Has a line for each run. A later line takes the place of an earlier one."""
         return self.results / f"{self.name}.jsonl"

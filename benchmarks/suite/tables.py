@@ -33,7 +33,7 @@ def _runs(study: Study, arm: str) -> Runs:
         name: [*takewhile(bool, (study.stored(name, arm, f"seed{seed}") or {} for seed in seeds))]
         for name in study.sets
     }
-    for name, own in runs.items():
+    for name, own in runs.items() if study.counts_trials else ():
         trials = (study.stored(name, "choice", f"trial{number}") for number in count())
         choosing = sum(trial["train_seconds"] for trial in takewhile(bool, trials) if trial)
         own[:] = [run | {"train_seconds": run["train_seconds"] + choosing} for run in own]
@@ -103,6 +103,8 @@ def _table(study: Study, arms: dict[str, Runs]) -> Rows:
         costs = [_cost(key, runs, single) for key in ("train_seconds", "flops")]
         gain = "" if is_single else _gain(study.metric, runs, single)
         seeds = str(_seeds(runs))
+        if runs.keys() != base.keys():
+            raise ValueError(f"{study.name}: {arm} has not run on the sets that its baseline has")
         rows.append([study.arms[arm].title, seeds, *_scores(study, runs), gain, *costs])
     if ceiling := _ceiling(study):
         lead = fmean(_by_seed(ceiling, study.metric)) - fmean(_by_seed(base, study.metric))
@@ -218,30 +220,31 @@ def published(studies: dict[str, Study]) -> Rows:
 
 
 def backbones(studies: dict[str, Study]) -> Rows:
-    """The default on each of several backbones, with and without its teachers."""
-    rows = [["Backbone", "Set", "Single model", "Split head", "With teachers", "Training"]]
-    for name, study in studies.items():
-        for data_set, title in zip(study.sets, _titles(study), strict=True):
-            runs = _arms(study, data_set)
-            if "baseline" not in runs:
-                continue
-            if "teachers=None" in study.options:
-                runs["untaught"] = runs.pop("ensemble")
-            single, ours = runs["baseline"], runs.get("ensemble")
-            cells = [
-                _gain(study.metric, runs[arm], single) if arm in runs else "not run"
-                for arm in ("untaught", "ensemble")
-            ]
-            score = f"{100 * fmean(_by_seed(single, study.metric)):.1f}"
-            cost = _cost("train_seconds", ours, single) if ours else ""
-            rows.append([study.title or name, title, score, *cells, cost])
+    """The default on each of several backbones and sets, beside single models and fixed members."""
+    columns = {"plain": "No dropout", "baseline": "Best dropout", "fixed": "Four fixed members"}
+    rows = [["Backbone", "Set", *columns.values(), "The default", "Lead over fixed members"]]
+    for study in studies.values():
+        for name, title in zip(study.sets, _titles(study), strict=True):
+            runs = {arm: _runs(replace(study, sets=[name]), arm) for arm in (*columns, "ensemble")}
+            cells = [_scores(replace(study, sets=[name]), own)[0] for own in runs.values()]
+            ours, fixed = runs["ensemble"], runs["fixed"]
+            lead = _gain(study.metric, ours, fixed) if ours and fixed else ""
+            rows += [[study.title, title, *cells, lead]] * bool(ours)
     return rows
+
+
+def beside(studies: dict[str, Study]) -> Rows:
+    """The first study's scores, and the main arm of each other one, on the same sets."""
+    first, *others = studies.values()
+    arms = _arms(first) | {other.name: _runs(other, "ensemble") for other in others}
+    titles = first.arms | {other.name: other.arms["ensemble"] for other in others}
+    return _table(replace(first, arms=titles), arms)
 
 
 _KINDS: dict[str, Callable[[Study], Rows]] = {
     kind.__name__: kind for kind in (scores, taught, headline, gains, measures, rates)
 }
-_ACROSS_STUDIES = {kind.__name__: kind for kind in (published, backbones)}
+_ACROSS_STUDIES = {kind.__name__: kind for kind in (published, backbones, beside)}
 
 
 def with_tables(page: str, studies: dict[str, Study]) -> str:
