@@ -40,7 +40,7 @@ def test_the_first_snippet_trains_with_its_host_alone(python, snippets, page, tr
 
 def test_the_snippet_with_several_depths_trains_its_backbone(snippets):
     names = {}
-    exec(offline("".join(snippets("retrieval.md")[:3])), names)
+    exec(offline("".join(snippets("retrieval.md")[:4])), names)
     assert next(names["trunk"].backbone.parameters()).grad.any()
     assert next(names["taught"].parameters()).grad.any()
     assert names["metric_loss"](names["embedder"](names["trunk"](names["images"])), names["labels"])
@@ -58,9 +58,9 @@ def test_the_readmes_lines_train_each_host(snippets, tmp_path):
     *loops, detector = snippets("../README.md")
     for code, host in zip(loops, (classification, retrieval), strict=True):
         network = timm.create_model("test_resnet", num_classes=4 * (host is classification))
-        names = {"timm": timm, "model": network, "backbone": network, "base_loss": None}
+        names = {"timm": timm, "model": network, "backbone": network}
         names |= {"images": torch.randn(8, 3, 32, 32), "labels": torch.arange(8) % 4}
-        exec(offline(code), names := names | {name: getattr(host, name) for name in host.__all__})
+        exec(offline(code), names)
         names["loss"].backward()
         assert next(network.parameters()).grad.any()
     config = load_config(str(config_with(tmp_path, "detection/demo", [detector])))

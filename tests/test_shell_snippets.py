@@ -44,8 +44,9 @@ WINDOWS = (
 EMBEDDING = "choose=None model.trained_blocks=None train_dataloader.sampler.images=120"
 SHORT = {
     "classification/demo": f"{ONE_EPOCH} merge=None",
-    "classification/ensemble_resnet18": f"{IMAGES} train_dataloader.batch_size=8 teachers=None",
+    "classification/ensemble_resnet18": f"{IMAGES} train_dataloader.batch_size=8 teachers=None baseline.choose=None",
     "retrieval/bier_resnet18": f"{IMAGES} {EMBEDDING}",
+    "retrieval/ensemble_resnet18": f"{IMAGES} {EMBEDDING}",
     "detection/acf_demo": WINDOWS,
     "detection/acf_grid_fddb": f"{WINDOWS} test_cfg.shares=[]",
     "detection/grid_retinanet_coco": f"{BOXES} train_dataloader.dataset.pipeline.2.scale=(64,64)",

@@ -1,4 +1,4 @@
-"""The default recipe on DINOv2's small ViT."""
+"""BIER at three depths on DINOv2's small ViT."""
 
 _base_ = "./bier_resnet18.py"
 

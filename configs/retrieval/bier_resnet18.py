@@ -1,4 +1,4 @@
-"""The default: boosted members at three depths of a shortened ResNet-18, or of any --model."""
+"""Boosted members at three depths of a shortened ResNet-18, or of any --model."""
 
 _base_ = "./ablations/averaged_resnet18.py"
 

@@ -1,4 +1,4 @@
-"""The default recipe, unchanged, on a pretrained ResNet-50."""
+"""BIER at three depths on a pretrained ResNet-50."""
 
 _base_ = "./bier_resnet18.py"
 
