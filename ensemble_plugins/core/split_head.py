@@ -10,12 +10,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ensemble_plugins.core.checks import MAX_MEMBERS
 from ensemble_plugins.core.diversity import at_least_float32
 from ensemble_plugins.core.ranks import mean_over_ranks, world_size
 
 _CHANNELS = 64
 _CHANNELS_FOR_A_BIT = 9
+_MOST_MEMBERS = 20  # with 32, each magnifies its channels so much that a ResNet-50 hardly settles
 
 
 def auto_members(width: int, classes: int) -> int:
@@ -23,9 +23,11 @@ def auto_members(width: int, classes: int) -> int:
 
     >>> auto_members(1024, 100), auto_members(1024, 10_000), auto_members(192, 2)
     (16, 8, 3)
+    >>> auto_members(2048, 2), auto_members(64, 100)
+    (20, 2)
     """
     channels = max(_CHANNELS, _CHANNELS_FOR_A_BIT * math.log2(classes))
-    return min(max(2, int(width / channels)), width, MAX_MEMBERS)
+    return min(max(2, int(width / channels)), width, _MOST_MEMBERS)
 
 
 def draw_order(width: int, device: torch.device, *, shared: bool = False) -> Tensor:
