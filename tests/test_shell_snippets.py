@@ -44,7 +44,7 @@ WINDOWS = (
 EMBEDDING = "choose=None model.trained_blocks=None train_dataloader.sampler.images=120"
 SHORT = {
     "classification/demo": f"{ONE_EPOCH} merge=None",
-    "classification/ensemble_resnet18": f"{IMAGES} train_dataloader.batch_size=8 teachers=None baseline.choose=None",
+    "classification/ensemble_resnet18": f"{IMAGES} train_dataloader.batch_size=8 baseline.choose=None",
     "retrieval/bier_resnet18": f"{IMAGES} {EMBEDDING}",
     "retrieval/ensemble_resnet18": f"{IMAGES} {EMBEDDING}",
     "detection/acf_demo": WINDOWS,
@@ -255,6 +255,36 @@ def taught_classifier(shell):
     Path("more_photos").mkdir()
     Image.effect_noise((32, 32), 50).save("more_photos/a.png")
     assert json.loads(shell.run())["teachers"]["unlabelled_images"] == 1
+
+
+@scene("posters/train.csv")
+def several_labels(shell):
+    shell.photos("posters")
+    shutil.copytree("posters/class0", "new_posters")
+    rows = [f"{p.relative_to('posters')},{p.parent.name};film" for p in Path().glob("posters/*/*")]
+    Path("posters/train.csv").write_text("\n".join(["path,labels", *sorted(rows)]))
+    assert json.loads(shell.run())["largest_difference"]["onnx"] < 1e-4
+    assert "macro_f1" in json.loads(Path("run/metrics.json").read_text())
+
+
+@scene("genres.txt")
+def own_sigmoids(shell):
+    torch.save(timm.create_model("resnet18", num_classes=2).state_dict(), "weights.pth")
+    Path("genres.txt").write_text("drama\nwestern\n")
+    shell.run()
+    assert "thresholds" in Path("exported/config.json").read_text()
+
+
+@scene("Market-1501")
+def people(shell):
+    people = sorted(shell.fixture("write_classes")(Path("people"), classes=16, images=4).iterdir())
+    for identity, folder in enumerate(people, 1):
+        for camera, photo in enumerate(sorted(folder.iterdir()), 1):
+            tested = "query" if camera == 1 else "bounding_box_test"
+            part = Path("Market-1501-v15.09.15", "bounding_box_train" if identity > 4 else tested)
+            part.mkdir(parents=True, exist_ok=True)
+            Image.open(photo).save(part / f"{identity:04}_c{camera}s1_000001_00.jpg")
+    assert json.loads(shell.run())["queries"] == 4
 
 
 @scene("--format csv")

@@ -40,9 +40,9 @@ class Study:
     sets: list[str]
     arms: dict[str, Arm]
     options: list[str] = field(default_factory=list)
+    seeds: int = 3
     set_options: dict[str, list[str]] = field(default_factory=dict)
     """By a set's name, its further options."""
-    seeds: int = 3
     split: str = "test"
     ceiling: int | None = None
     measures: dict[str, str] = field(default_factory=dict)

@@ -10,7 +10,7 @@ from benchmarks.suite.tables import mean_scores
 PICTURE = Path(__file__).parents[2] / "docs/gain.png"
 _PANELS = {
     "mobilenet": "Accuracy: MobileNetV3-small, 128 px",
-    "embedding": "Recall@1: ResNet-18, 64 px",
+    "embedding_mobilenet": "Recall@1: MobileNetV3-small, small images",
 }
 _ARMS = ("baseline", "single model", "#b8c0c8"), ("ensemble", "with this package", "#1f6fb2")
 
@@ -20,6 +20,7 @@ def draw_gains(studies: dict[str, Study], path: Path) -> None:
     for axes, (name, title) in zip(figure.subplots(1, 2), _PANELS.items(), strict=True):
         for place, (arm, label, colour) in enumerate(_ARMS):
             scores = mean_scores(studies[name], arm)
+            scores = {key: scores[key] for key in mean_scores(studies[name], "baseline")}
             places = [number + 0.4 * place - 0.2 for number in range(len(scores))]
             bars = axes.bar(places, [*scores.values()], 0.38, color=colour, label=label)
             axes.bar_label(bars, fmt="%.1f")

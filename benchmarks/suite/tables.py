@@ -93,8 +93,8 @@ def _scores(study: Study, runs: Runs) -> list[str]:
     return [*cells, overall] if cells[1:] else cells
 
 
-def _table(study: Study, arms: dict[str, Runs]) -> Rows:
-    base = arms["baseline"]
+def _table(study: Study, arms: dict[str, Runs], against: str = "baseline") -> Rows:
+    base = arms[against]
     sets = _titles(study) + ["Mean"] * (len(study.sets) > 1)
     rows = [["Recipe", "Seeds", *sets, "Gain", "Training", "Inference"]]
     for arm, runs in arms.items():
@@ -146,6 +146,20 @@ def scores(study: Study) -> Rows:
 def taught(study: Study) -> Rows:
     """The scores, and below them the teachers' own."""
     return scores(study) + _teacher_rows(study, _arms(study)["baseline"])
+
+
+def over_plain(study: Study) -> Rows:
+    """The arms that are judged against a single model with no dropout, and the teachers' scores."""
+    arms = {arm: runs for arm, runs in _arms(study).items() if study.arms[arm].against == "plain"}
+    return _table(study, arms, "plain") + _teacher_rows(study, arms["plain"])
+
+
+def alone(study: Study) -> Rows:
+    """The default's scores by several measures."""
+    runs = _runs(study, "ensemble")
+    cells = [f"{100 * fmean(_by_seed(runs, key)):.1f}" for key in study.measures.values()]
+    row = [study.arms["ensemble"].title, str(_seeds(runs)), *cells]
+    return [["Recipe", "Seeds", *study.measures], row]
 
 
 def headline(study: Study) -> Rows:
@@ -242,7 +256,8 @@ def beside(studies: dict[str, Study]) -> Rows:
 
 
 _KINDS: dict[str, Callable[[Study], Rows]] = {
-    kind.__name__: kind for kind in (scores, taught, headline, gains, measures, rates)
+    kind.__name__: kind
+    for kind in (scores, taught, over_plain, alone, headline, gains, measures, rates)
 }
 _ACROSS_STUDIES = {kind.__name__: kind for kind in (published, backbones, beside)}
 

@@ -10,6 +10,7 @@ from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.retrieval.network.trunk import block_names
 from ensemble_plugins.retrieval.runner import model as model_module
 from ensemble_plugins.retrieval.runner.dataset import RetrievalImages
+from ensemble_plugins.retrieval.runner.hooks import StartEmbedderHook
 from ensemble_plugins.retrieval.runner.job import JOB
 from ensemble_plugins.retrieval.runner.sampler import ClassBalancedSampler
 
@@ -101,13 +102,12 @@ def test_the_embedder_is_started_unless_it_was_loaded(dataset, loaded, kept):
     model.load_state_dict({k: v for k, v in weights.items() if k.startswith(loaded)}, strict=False)
     before = [weight.clone() for weight in model.embedder.weights]
     runner = SimpleNamespace(
-        model=model,
-        distributed=False,
+        plain_model=model,
         _has_loaded=True,
         optim_wrapper=OptimWrapper(torch.optim.SGD(model.parameters())),
         train_dataloader=SimpleNamespace(dataset=dataset),
     )
-    model_module.StartEmbedderHook().before_train(runner)
+    StartEmbedderHook().before_train(runner)
     assert list(map(torch.equal, before, model.embedder.weights)) == kept
 
 
