@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ensemble_plugins.core.averaging import average
     from ensemble_plugins.teachers.frozen import Teachers
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Teachers",
     "__version__",

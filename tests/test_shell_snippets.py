@@ -41,10 +41,11 @@ WINDOWS = (
     "train_dataloader.dataset.random_negatives=20 train_dataloader.dataset.min_face=24 "
     f"model.test_cfg.score_thr=1 model.test_cfg.scales_per_octave=1 {ONE_EPOCH}"
 )
+CLASSIFIER = "train_dataloader.batch_size=8 baseline.choose=None"
 EMBEDDING = "choose=None model.trained_blocks=None train_dataloader.sampler.images=120"
 SHORT = {
     "classification/demo": f"{ONE_EPOCH} merge=None",
-    "classification/ensemble_resnet18": f"{IMAGES} train_dataloader.batch_size=8 baseline.choose=None",
+    "classification/ensemble_resnet18": f"{IMAGES} {CLASSIFIER}",
     "retrieval/bier_resnet18": f"{IMAGES} {EMBEDDING}",
     "retrieval/ensemble_resnet18": f"{IMAGES} {EMBEDDING}",
     "detection/acf_demo": WINDOWS,

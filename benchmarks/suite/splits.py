@@ -134,8 +134,9 @@ def _write_market(root: Path, folder: Path) -> None:
 
 
 def _posters(root: Path) -> Parts:
-    """About 1,500 posters train, 500 validate and 2,000 test."""
+    """About 1,500 posters train, 500 validate and 2,000 test. "N/A" is no genre."""
     posters = read_parts(root / "train.csv", multi_label=True)["train"]
+    posters = [s._replace(labels=tuple(g for g in s.labels or () if g != "N/A")) for s in posters]
     rest, test = cut_images(random.Random(0).sample(posters, 4000), "test", 0.5)
     train, val = cut_images(rest, "val", 0.25)
     return {"train": train, "val": val, "test": test}

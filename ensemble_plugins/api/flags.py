@@ -14,13 +14,15 @@ from mmengine.registry import DATASETS
 from ensemble_plugins.engine.config.editing import overridden
 from ensemble_plugins.engine.config.errors import config_errors
 from ensemble_plugins.engine.data.selection import in_scope, read_alike
+from ensemble_plugins.engine.job import Job
 from ensemble_plugins.engine.run import Run
 from ensemble_plugins.engine.runner.hooks.teaching import teaching_settings
 from ensemble_plugins.engine.workdir import files
 
 
-def _has_unlabelled_rows(config: Config) -> bool:
+def _has_unlabelled_rows(job: Job, config: Config) -> bool:
     with config_errors(), in_scope(config):
+        job.configure(config := overridden(config, {}), None)
         return bool(getattr(DATASETS.build(config.train_dataloader.dataset), "unlabelled", None))
 
 
@@ -45,7 +47,7 @@ def with_models(
         read_alike(config)
         run.job.follow_labels(config)
     spare = teaching_settings(config)["for_unlabelled"]
-    if spare and "teachers" not in config and (unlabelled or _has_unlabelled_rows(config)):
+    if spare and "teachers" not in config and (unlabelled or _has_unlabelled_rows(run.job, config)):
         config.teachers = list(spare)
     return replace(run, config=config)
 

@@ -105,3 +105,22 @@ def test_too_few_classes_to_validate_take_the_first_values(short, write_classes)
 )
 def test_a_bad_choice_names_its_key(cli, short, option, cause):
     assert cause in cli.error("train", *short, option)
+
+
+def test_the_default_classifier_has_no_teachers_and_its_baseline_chooses_a_dropout(
+    cli, write_classes
+):
+    sizes = [f"{part}_dataloader.dataset.size=32" for part in ("train", "test")]
+    short = "model.pretrained=False", "auto_epochs.min_steps=1", "auto_epochs.passes=1", "amp=False"
+    data = "--data", write_classes(Path("data"), images=12), "--model", "test_resnet"
+    run = "--seeds", 1, "--work-dir", "run", "--cfg-options", *sizes, *short
+    cli("compare", "classification/ensemble_resnet18", *data, *run)
+    found = json.loads(Path("run/comparison.json").read_text())
+    ours, single = (
+        Checkpoint.read(Path(f"run/{arm}/seed0/final.pth")).config
+        for arm in ("ensemble", "baseline")
+    )
+    assert [trial["settings"]["dropout"] for trial in found["choice"]["trials"]] == [0, 0.6, 0.9]
+    assert single["model"]["dropout"] == found["choice"]["settings"]["dropout"]
+    assert "dropout" not in ours["model"]
+    assert found["teachers"] == []
