@@ -63,5 +63,5 @@ def member_products(
         scales = (len(slices) * owned / owned.sum(0)).gather(1, places).to(features.dtype)
     channels = (places if order is None else order[places]).flatten()
     parts = scales * features.index_select(1, channels).unflatten(1, places.shape)
-    weights = weight.T.index_select(0, channels).unflatten(0, places.shape)
-    return at_least_float32(torch.bmm(parts.transpose(0, 1), weights))
+    weights = weight.gather(1, channels.expand(len(weight), -1)).unflatten(1, places.shape)
+    return at_least_float32(torch.bmm(parts.transpose(0, 1), weights.permute(1, 2, 0)))
