@@ -20,7 +20,6 @@ def draw_gains(studies: dict[str, Study], path: Path) -> None:
     for axes, (name, title) in zip(figure.subplots(1, 2), _PANELS.items(), strict=True):
         for place, (arm, label, colour) in enumerate(_ARMS):
             scores = mean_scores(studies[name], arm)
-            scores = {key: scores[key] for key in mean_scores(studies[name], "baseline")}
             places = [number + 0.4 * place - 0.2 for number in range(len(scores))]
             bars = axes.bar(places, [*scores.values()], 0.38, color=colour, label=label)
             axes.bar_label(bars, fmt="%.1f")

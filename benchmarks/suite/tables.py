@@ -41,9 +41,8 @@ def _runs(study: Study, arm: str) -> Runs:
     return {name: own[:finished] for name, own in runs.items() if own}
 
 
-def _arms(study: Study, only: str | None = None) -> dict[str, Runs]:
+def _arms(study: Study) -> dict[str, Runs]:
     """Return the arms that have runs, as does the one that each is judged against."""
-    study = replace(study, sets=[only]) if only else study
     begun = {arm: runs for arm in study.arms if (runs := _runs(study, arm))}
     return {arm: runs for arm, runs in begun.items() if study.arms[arm].against in begun}
 

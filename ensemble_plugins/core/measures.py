@@ -60,13 +60,18 @@ def agreement(members: Tensor) -> Tensor:
     return (votes[:, None] == votes).double().mean(2)
 
 
+def calibration_error(bins: Tensor) -> Tensor:
+    """Return the mean gap between confidence and accuracy, from ``calibration_bins``."""
+    share, confidence, accuracy = bins
+    return (share * (confidence - accuracy).abs()).sum()
+
+
 def classifier_measures(logits: Tensor, members: Tensor, labels: Tensor) -> dict[str, float]:
     """Score ``(samples, classes)`` logits and ``(members, samples, classes)`` member logits."""
-    share, confidence, accuracy = calibration_bins(logits, labels)
     measures = {
         "accuracy": (logits.argmax(1) == labels).double().mean(),
         "nll": F.cross_entropy(logits, labels),
-        "calibration_error": (share * (confidence - accuracy).abs()).sum(),
+        "calibration_error": calibration_error(calibration_bins(logits, labels)),
     }
     count = len(members)
     if count == 1:

@@ -122,8 +122,10 @@ class EnsembleHead(nn.Module):
             place: loss(seen.layers[int(place)], supervised.get(place, seen.members))
             for place, loss in self.diversity.items()
         }
-        weight = at_least_float32(classifier_weight.detach())
-        gain = torch.linalg.vector_norm(weight).square() / len(weight)
+        gain = seen.members.new_ones(())
+        if LAST_LAYER in self.diversity:
+            weight = at_least_float32(classifier_weight.detach())
+            gain = torch.linalg.vector_norm(weight).square() / len(weight)
         projected = self.projections(seen.hidden.mean(2)) if self.projections else []
         return Terms(
             seen.logits, seen.members, seen.windows, votes, gain, supervised, diversity, projected

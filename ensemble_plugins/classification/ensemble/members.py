@@ -48,7 +48,7 @@ class Terms(NamedTuple):
     votes: Tensor | None
     """The distillation gate's share for each member, ``(batch, members)``."""
     gain: Tensor
-    """The mean squared row norm of the classifier."""
+    """The mean squared row norm of the classifier, or 1 where no diversity loss needs it."""
     supervised: dict[str, Tensor]
     """By a layer's place, its member classifiers' logits, ``(members, batch, classes)``."""
     diversity: dict[str, Tensor]

@@ -8,10 +8,12 @@ import torch
 from mmengine.evaluator import BaseMetric
 from mmengine.registry import METRICS
 
-from ensemble_plugins.classification.runner.multi_label import UNFITTED, multi_label_scores
+from ensemble_plugins.classification.runner.multi_label import (
+    MISTAKES_KEPT,
+    UNFITTED,
+    multi_label_scores,
+)
 from ensemble_plugins.core.measures import agreement, by_luck, calibration_bins, classifier_measures
-
-_MISTAKES_KEPT = 24
 
 
 @METRICS.register_module()
@@ -62,7 +64,7 @@ class EnsembleAccuracy(BaseMetric):
                     "predicted": classes[said[row]],
                     "score": scores[row].item(),
                 }
-                for row in surest[:_MISTAKES_KEPT]
+                for row in surest[:MISTAKES_KEPT]
             ],
             "classes": classes,
             "calibration": calibration_bins(logits, labels).tolist(),

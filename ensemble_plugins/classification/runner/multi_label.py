@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from sklearn import metrics
 from torch import Tensor
 
-from ensemble_plugins.core.measures import agreement, calibration_bins
+from ensemble_plugins.core.measures import agreement, calibration_bins, calibration_error
 from ensemble_plugins.core.multi_label import as_single_label, as_two_classes
 
 UNFITTED = 0.5
 """The threshold of a model that had no validation images."""
 _LEAST_POSITIVES = 10
-_MISTAKES_KEPT = 24
+MISTAKES_KEPT = 24
 
 
 def _best_threshold(truth: np.ndarray, scores: np.ndarray) -> float:
@@ -64,13 +64,13 @@ def multi_label_scores(
     said, present = scores >= np.array(thresholds), [*precisions]
     by_label = metrics.precision_recall_fscore_support(truth, said, zero_division=0)
     pairs = as_single_label(logits, labels)
-    share, confidence, accuracy = bins = calibration_bins(*pairs)
+    bins = calibration_bins(*pairs)
     measures = {
         "map": np.mean([*precisions.values()]),
         "macro_f1": by_label[2][present].mean(),
         "micro_f1": metrics.f1_score(truth, said, average="micro"),
         "nll": F.cross_entropy(*pairs),
-        "calibration_error": (share * (confidence - accuracy).abs()).sum(),
+        "calibration_error": calibration_error(bins),
     }
     if len(members) > 1:
         each = [[*average_precisions(member, labels).values()] for member in members]
@@ -80,7 +80,7 @@ def multi_label_scores(
         return ", ".join(classes[number] for number in row.nonzero()[0].tolist()) or "no label"
 
     errors = (abs(scores - truth) * (said != truth)).max(1)
-    worst = [row for row in (-errors).argsort()[:_MISTAKES_KEPT] if errors[row]]
+    worst = [row for row in (-errors).argsort()[:MISTAKES_KEPT] if errors[row]]
     columns = {"images": by_label[3], "precision": by_label[0], "recall": by_label[1]}
     columns |= {"F1": by_label[2], "threshold": np.array(thresholds)}
     details = {
