@@ -6,38 +6,56 @@ functions imports its host when it is called.
 """
 
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ensemble_plugins.teachers import READERS
+
 if TYPE_CHECKING:
-    from ensemble_plugins.api.merge import distil, merge
-    from ensemble_plugins.api.models import export, load
-    from ensemble_plugins.api.runs import compare, train
+    from ensemble_plugins.app.api.merge import distil, merge
+    from ensemble_plugins.app.api.models import export, load
+    from ensemble_plugins.app.api.runs import compare, train
     from ensemble_plugins.core.averaging import average
+    from ensemble_plugins.core.batches import Indexed
+    from ensemble_plugins.core.step_size import find_learning_rate
     from ensemble_plugins.teachers.frozen import Teachers
 
 __version__ = "0.4.0"
 __all__ = [
+    "Indexed",
     "Teachers",
     "__version__",
     "average",
     "compare",
     "distil",
     "export",
+    "find_learning_rate",
     "load",
     "merge",
     "train",
 ]
 
 _HOMES = {
+    "Indexed": "core.batches",
     "Teachers": "teachers.frozen",
     "average": "core.averaging",
-    "compare": "api.runs",
-    "distil": "api.merge",
-    "export": "api.models",
-    "load": "api.models",
-    "merge": "api.merge",
-    "train": "api.runs",
+    "compare": "app.api.runs",
+    "distil": "app.api.merge",
+    "export": "app.api.models",
+    "find_learning_rate": "core.step_size",
+    "load": "app.api.models",
+    "merge": "app.api.merge",
+    "train": "app.api.runs",
 }
+
+
+def _read_teacher(path: Path, model: str | None) -> Any:
+    from ensemble_plugins.app.api.teachers import read_teacher
+
+    return read_teacher(path, model)
+
+
+READERS.append(_read_teacher)
 
 
 def __getattr__(name: str) -> Any:

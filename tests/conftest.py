@@ -36,7 +36,9 @@ def pytest_runtest_setup():
 
 
 def _quickest(job):
-    return f"{job}/split_head_demo" if job == "classification" else f"{job}/demo"
+    return (
+        f"{job}/{dict(classification='split_head', retrieval='bier', detection='grid')[job]}_demo"
+    )
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -48,14 +50,6 @@ def _own_cache(tmp_path_factory):
         patch.setattr(remembered, "user_cache_path", lambda *_, **__: folder)
         patch.setattr("platformdirs.user_cache_path", lambda *_, **__: folder)
         yield
-
-
-@pytest.fixture(autouse=True)
-def _no_forecast(request, monkeypatch):
-    """Timing a model before each of the many tiny runs would double their cost."""
-    if "timing" not in request.path.parts:
-        for module in ("compare.runs", "timing.budget"):  # the first imports from the second
-            monkeypatch.setattr(f"ensemble_plugins.engine.{module}.can_forecast", lambda run: False)
 
 
 @pytest.fixture(autouse=True)
@@ -146,13 +140,13 @@ def small_demos(request, monkeypatch):
     """
     from sklearn import datasets
 
-    from ensemble_plugins.api.jobs import job_named
+    from ensemble_plugins.app.api.jobs import job_named
 
     if "demo_run" not in request.fixturenames:
         digits = datasets.load_digits()
         digits.images, digits.target = digits.images[:401], digits.target[:401]
         monkeypatch.setattr(datasets, "load_digits", lambda: digits)
-        monkeypatch.setattr("ensemble_plugins.detection.data.demo._IMAGES_PER_FOLD", 10)
+        monkeypatch.setattr("ensemble_plugins.app.jobs.detection.demo._IMAGES_PER_FOLD", 10)
 
     def write(job):
         job_named(job).write_demo_data(Path("demo_data"))
@@ -278,3 +272,26 @@ def room_for():
             resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
     return limit
+
+
+@pytest.fixture(scope="session")
+def photo():
+    """Return a picture of smooth noise, in which no two places look alike."""
+
+    def draw(width, height, seed=0):
+        noise = np.random.default_rng(seed).integers(256, size=(20, 20, 3), dtype=np.uint8)
+        return Image.fromarray(noise).resize((width, height))
+
+    return draw
+
+
+@pytest.fixture(scope="session")
+def save_turned():
+    """Save a picture on its side, with the EXIF tag that turns it upright again."""
+
+    def save(picture, path):
+        exif = Image.Exif()
+        exif[0x0112] = 6
+        picture.transpose(Image.Transpose.ROTATE_90).save(path, exif=exif)
+
+    return save

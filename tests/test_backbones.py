@@ -15,13 +15,14 @@ from PIL import Image
 from torch import nn
 
 import ensemble_plugins
-from ensemble_plugins.classification.runner.job import JOB
+from ensemble_plugins.app.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.app.jobs.classification.job import ClassificationJob
+from ensemble_plugins.app.jobs.retrieval.prefix import FrozenPrefix
 from ensemble_plugins.core.measures import count_flops
-from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.retrieval import BIEREmbedder, MultiDepthTrunk
-from ensemble_plugins.retrieval.network.prefix import FrozenPrefix
 from tests.timm_families import FAMILIES, smallest
 
+JOB = ClassificationJob()
 STAGES = {"depths": (1, 1, 1, 2), "num_heads": (1, 1, 1, 1)}
 # Each with keywords that shrink it, and the widths that its last blocks then have.
 SAMPLE = {

@@ -10,8 +10,8 @@ import torch
 
 import ensemble_plugins
 from ensemble_plugins import classification, retrieval
+from ensemble_plugins.app.engine.config.loading import load_config
 from ensemble_plugins.cli.parser import build_parser
-from ensemble_plugins.engine.config.loading import load_config
 from ensemble_plugins.io.shipped import find_config
 
 ROOT = Path(__file__).parents[1]
@@ -63,7 +63,7 @@ def test_the_readmes_lines_train_each_host(snippets, tmp_path):
         exec(offline(code), names)
         names["loss"].backward()
         assert next(network.parameters()).grad.any()
-    config = load_config(str(config_with(tmp_path, "detection/demo", [detector])))
+    config = load_config(str(config_with(tmp_path, "detection/grid_demo", [detector])))
     assert (config.model.type, config.model.teachers) == ("TaughtDetector", config.teachers)
 
 
@@ -91,7 +91,9 @@ def test_the_mmdet_snippet_builds_a_grid_head(snippets, tmp_path):
 
 
 def test_the_mmdet_snippet_teaches_an_inherited_detector(snippets, tmp_path):
-    config = load_config(str(config_with(tmp_path, "detection/demo", snippets("mmdet.md")[:1])))
+    config = load_config(
+        str(config_with(tmp_path, "detection/grid_demo", snippets("mmdet.md")[:1]))
+    )
     from mmdet.registry import MODELS
     from mmdet.utils import register_all_modules
 
@@ -120,7 +122,7 @@ def test_the_config_snippets_of_the_command_line_page(cli, snippets, tmp_path, w
 
 
 def test_the_backbone_occluder_and_template_snippets_train(cli, snippets, small_demos, tmp_path):
-    config = find_config("detection/demo")
+    config = find_config("detection/grid_demo")
     for number, code in enumerate(c for c in snippets("mmdet.md") if c.startswith("model =")):
         base, config = config, tmp_path / f"config{number}.py"
         config.write_text(f"_base_ = {str(base)!r}\n{code}")
@@ -145,3 +147,20 @@ def test_every_command_line_parses_and_its_config_takes_its_options():
         if name not in (None, "CONFIG") and not name.endswith(".pth"):
             job = "detection" if name.startswith("mmdet::") else Path(name).parent.name
             assert load_config(name, args.cfg_options).job == job
+
+
+def test_the_example_trains_with_timm_alone(python, tmp_path, write_classes):
+    for part in ("train", "val", "test", "extra"):
+        write_classes(tmp_path / part, images=9)
+    code = (ROOT / "examples/timm_loop.py").read_text("utf-8")
+    code = offline(code).replace(
+        "Teachers(args.teacher", 'Teachers(timm.create_model("test_convnext")'
+    )
+    flags = f"--model test_resnet --size 32 --epochs 2 --teacher any --unlabelled {tmp_path}/extra"
+    printed = python(code, tmp_path, *flags.split(), without=OPTIONAL - {"timm"}).stdout
+    assert float(printed.split()[-1]) > 0.5
+
+
+def test_the_teachers_snippet_trains_with_timm_alone(python, snippets):
+    code = f"{offline(snippets('teachers.md')[0])}print(model.fc.weight.grad.any().item())"
+    assert python(code, without=OPTIONAL - {"timm"}).stdout.endswith("True\n")

@@ -44,7 +44,7 @@ WINDOWS = (
 CLASSIFIER = "train_dataloader.batch_size=8 baseline.choose=None"
 EMBEDDING = "choose=None model.trained_blocks=None train_dataloader.sampler.images=120"
 SHORT = {
-    "classification/demo": f"{ONE_EPOCH} merge=None",
+    "classification/demo": f"{ONE_EPOCH} baseline.choose=None",
     "classification/ensemble_resnet18": f"{IMAGES} {CLASSIFIER}",
     "retrieval/bier_resnet18": f"{IMAGES} {EMBEDDING}",
     "retrieval/ensemble_resnet18": f"{IMAGES} {EMBEDDING}",
@@ -165,7 +165,7 @@ def committed_scores(shell):
     patch.setattr(suite, "PICTURE", Path("gain.png"))
     patch.setattr(suite, "keep_freed_memory", lambda: None)
     patch.setattr(suite, "PAGES", [Path(shutil.copy(page, ".")) for page in suite.PAGES])
-    patch.setattr("ensemble_plugins.engine.compare.runs.train", None)
+    patch.setattr("ensemble_plugins.app.engine.compare.runs.train", None)
     shutil.copytree(RESULTS, "results")
     for folder in ("benchmarks", "configs"):
         Path(folder).symlink_to(ROOT / folder)

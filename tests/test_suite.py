@@ -9,9 +9,9 @@ import pytest
 from benchmarks.suite.manifest import Arm, Study, read_manifest
 from benchmarks.suite.running import recipe_digest, run_study, study_config
 from benchmarks.suite.tables import PAGES, measures, rates, scores, with_tables
-from ensemble_plugins.engine.compare.arms import arms_of
-from ensemble_plugins.engine.config.editing import data_roots, set_data_root
-from ensemble_plugins.engine.config.loading import load_config
+from ensemble_plugins.app.engine.compare.arms import arms_of
+from ensemble_plugins.app.engine.config.editing import data_roots, set_data_root
+from ensemble_plugins.app.engine.config.loading import load_config
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -8,11 +8,11 @@ import torch.distributed as dist
 from pytorch_metric_learning.utils.distributed import DistributedLossWrapper
 from torch.nn.parallel import DistributedDataParallel
 
+from ensemble_plugins.app.jobs.classification.model import TimmClassifier
+from ensemble_plugins.app.jobs.retrieval.model import TimmEmbedder
 from ensemble_plugins.classification import EnsembleTask, wrap
 from ensemble_plugins.classification.ensemble.settings import DEFAULT_DIVERSITY_WEIGHTS, OBJECTIVES
-from ensemble_plugins.classification.runner.model import TimmClassifier
 from ensemble_plugins.retrieval import BIEREmbedder, BIERLoss, SplitHeadLoss
-from ensemble_plugins.retrieval.runner.model import TimmEmbedder
 
 LABELS = torch.arange(16) % 4
 

@@ -13,8 +13,8 @@ import torch
 import training
 from timing import Bench
 
+from ensemble_plugins.app.engine.runner.devices import choose_device
 from ensemble_plugins.cli.allocator import keep_freed_memory
-from ensemble_plugins.engine.runner.devices import choose_device
 
 PARTS = {
     "exports": deployed.exports,

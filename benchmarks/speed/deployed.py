@@ -21,13 +21,13 @@ from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile
 from training import retinanet
 
+from ensemble_plugins.app.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.app.engine.deploy.export import write_program
+from ensemble_plugins.app.jobs.detection.export import stock
 from ensemble_plugins.classification import fold, wrap
 from ensemble_plugins.detection.acf.channels import ChannelSampler
 from ensemble_plugins.detection.acf.detector import ACFDetector, Search
 from ensemble_plugins.detection.acf.pyramid import Pyramid
-from ensemble_plugins.detection.export import stock
-from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
-from ensemble_plugins.engine.deploy.export import write_program
 from ensemble_plugins.io.faces.fddb import read_folds
 from ensemble_plugins.retrieval import BIEREmbedder, MultiDepthTrunk
 from ensemble_plugins.scoring.fddb import ROC, match_image

@@ -16,12 +16,12 @@ from skimage.data import astronaut
 from timing import Bench, Rows, row
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, create_dataset, create_loader
 
-from ensemble_plugins.classification.runner import dataset  # noqa: F401 - registers it
-from ensemble_plugins.engine.config.loading import load_config
-from ensemble_plugins.engine.data.images import Normalise
-from ensemble_plugins.engine.runner.devices import join_ranks
-from ensemble_plugins.engine.runner.loaders import build_loader
-from ensemble_plugins.engine.runner.precision import optim_wrapper_type
+from ensemble_plugins.app.engine.config.loading import load_config
+from ensemble_plugins.app.engine.data.images import Normalise
+from ensemble_plugins.app.engine.runner.devices import join_ranks
+from ensemble_plugins.app.engine.runner.loaders import build_loader
+from ensemble_plugins.app.engine.runner.precision import optim_wrapper_type
+from ensemble_plugins.app.jobs.classification import dataset  # noqa: F401 - registers it
 from ensemble_plugins.io.resized import current_copies, keeping_copies
 
 SMALL, LARGE = (500, 375), (4000, 3000)

@@ -12,14 +12,14 @@ import torch
 from PIL import Image
 from timing import Bench, Rows, row
 
-from ensemble_plugins.api.galleries import update_index
-from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
-from ensemble_plugins.engine.config.loading import load_config
-from ensemble_plugins.engine.data.images import image_transform
+from ensemble_plugins.app.api.galleries import update_index
+from ensemble_plugins.app.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.app.engine.config.loading import load_config
+from ensemble_plugins.app.engine.data.images import image_transform
+from ensemble_plugins.app.gallery.index import read_index
+from ensemble_plugins.app.jobs.retrieval.checkpoints import load_model
+from ensemble_plugins.app.jobs.retrieval.model import TimmEmbedder
 from ensemble_plugins.retrieval import Gallery
-from ensemble_plugins.retrieval.runner.checkpoints import load_model
-from ensemble_plugins.retrieval.runner.model import TimmEmbedder
-from ensemble_plugins.retrieval.search.index import read_index
 
 _K, _UPDATES = 5, 20
 

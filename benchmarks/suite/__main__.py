@@ -11,8 +11,9 @@ from benchmarks.suite.picture import PICTURE, draw_gains
 from benchmarks.suite.running import run_study
 from benchmarks.suite.splits import LABELLED, MARKET, SPLITS, write_splits
 from benchmarks.suite.tables import PAGES, with_tables
+from ensemble_plugins.app.engine.runner.devices import choose_device
 from ensemble_plugins.cli.allocator import keep_freed_memory
-from ensemble_plugins.engine.runner.devices import choose_device
+from ensemble_plugins.io.once import reading_once
 
 
 def main() -> None:
@@ -46,6 +47,7 @@ def main() -> None:
             parser.error(f"{study.name} also tests on WIDER FACE: pass --widerface DIR")
         study.options.append(f"test_cfg.widerface={args.widerface}")
     with ExitStack() as stack:
+        stack.enter_context(reading_once())
         if device == "cpu":
             keep_freed_memory()
             # A run is charged its processor time, which other work on the machine hardly changes.

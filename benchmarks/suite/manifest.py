@@ -26,6 +26,8 @@ class Arm:
     """Whether it is the config's own rival of that name."""
     stock: bool = False
     """Whether it is the baseline of its config."""
+    published: str = ""
+    """The paper's figure for it."""
     changes: dict[str, Any] = field(default_factory=dict)
     """If any, the arm is the study's baseline with these overrides."""
 

@@ -12,14 +12,19 @@ from mmengine import Config
 from benchmarks.suite import timm_distillation  # noqa: F401 - registers its hook
 from benchmarks.suite.manifest import Study
 from benchmarks.suite.splits import UNLABELLED
-from ensemble_plugins.api.jobs import job_named
-from ensemble_plugins.engine.compare.arms import arms_of
-from ensemble_plugins.engine.compare.comparison import compare_runs
-from ensemble_plugins.engine.compare.runs import Runs
-from ensemble_plugins.engine.config.editing import DELETE, baseline_of, nested_dicts, set_data_root
-from ensemble_plugins.engine.config.loading import load_config
-from ensemble_plugins.engine.data.selection import set_default
-from ensemble_plugins.engine.run import Run
+from ensemble_plugins.app.api.jobs import job_named
+from ensemble_plugins.app.engine.compare.arms import arms_of
+from ensemble_plugins.app.engine.compare.comparison import compare_runs
+from ensemble_plugins.app.engine.compare.runs import Runs
+from ensemble_plugins.app.engine.config.editing import (
+    DELETE,
+    baseline_of,
+    nested_dicts,
+    set_data_root,
+)
+from ensemble_plugins.app.engine.config.loading import load_config
+from ensemble_plugins.app.engine.data.selection import set_default
+from ensemble_plugins.app.engine.run import Run
 
 _NOT_THE_RECIPE = ("baseline", "ceiling", "checkpoint_seconds", "rivals", "tune")
 

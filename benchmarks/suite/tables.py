@@ -15,7 +15,7 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.suite.manifest import Study
-from ensemble_plugins.engine.compare.statistics import paired_gain, share_kept
+from ensemble_plugins.app.engine.compare.statistics import paired_gain, share_kept
 
 _ROOT = Path(__file__).parents[2]
 PAGES = [_ROOT / "README.md", _ROOT / "docs/results.md"]

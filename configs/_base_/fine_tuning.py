@@ -1,9 +1,9 @@
 """One pretrained timm model, fine-tuned as well as we know how: the baseline of its ensembles."""
 
-_base_ = "./classification.py"
+_base_ = "./runtime.py"
+job = "classification"
 
 model = dict(
-    _delete_=True,
     type="TimmClassifier",
     name="resnet18.a1_in1k",
     pretrained=True,
@@ -15,11 +15,18 @@ model = dict(
 )
 ema = dict(span=0.25)
 calibrate = True
-tune = dict(_delete_=True, optim_wrapper=dict(optimizer=dict(lr=4, weight_decay=10)))
+baseline = dict(model=dict(ensemble=None))
+tune = dict(optim_wrapper=dict(optimizer=dict(lr=4, weight_decay=10)))
 
 train_dataloader = dict(
     batch_size=32,
+    drop_last=True,
+    sampler=dict(type="DefaultSampler", shuffle=True),
+    collate_fn=dict(type="default_collate"),
     dataset=dict(
+        type="ClassFolders",
+        data_root=None,
+        split="trainval",
         size=224,
         cache=False,
         interpolation="pretrained",
@@ -28,12 +35,24 @@ train_dataloader = dict(
     ),
 )
 test_dataloader = dict(
-    dataset=dict(size=224, crop_share="pretrained", interpolation="pretrained"),
+    sampler=dict(type="DefaultSampler", shuffle=False),
+    collate_fn=dict(type="default_collate"),
+    dataset=dict(
+        type="ClassFolders",
+        data_root=None,
+        split="test",
+        size=224,
+        crop_share="pretrained",
+        interpolation="pretrained",
+    ),
 )
+test_evaluator = dict(type="EnsembleAccuracy")
 
-train_cfg = dict(max_epochs=42)
+train_cfg = dict(type="EpochBasedTrainLoop", max_epochs=42)
 optim_wrapper = dict(
-    optimizer=dict(_delete_=True, type="AdamW", lr=5e-3, weight_decay=0.05, fused=True),
+    type="OptimWrapper",
+    clip_grad=dict(max_norm=5),
+    optimizer=dict(type="AdamW", lr=5e-3, weight_decay=0.05, fused=True),
     paramwise_cfg=dict(custom_keys={"network.fc": dict(lr_mult=2)}),
 )
 # The rate stays high, so that the weights which are averaged differ.

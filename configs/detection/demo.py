@@ -1,27 +1,15 @@
-"""Grid loss on scikit-image's faces, pasted on its photographs. Needs no data."""
+"""The default recipe on scikit-image's faces, pasted on its photographs. Downloads the teacher."""
 
-_base_ = "./published/grid_retinanet_fddb.py"
+_base_ = "./taught_atss.py"
 demo_data = True
 rivals = None
 
-model = dict(
-    backbone=dict(
-        base_channels=8, stem_channels=8, frozen_stages=-1, norm_eval=False, init_cfg=None
-    ),
-    neck=dict(in_channels=[16, 32], out_channels=32),
-    bbox_head=dict(in_channels=32, feat_channels=32, stacked_convs=1, grid=dict(_delete_=True)),
-)
-train_dataloader = dict(
-    dataset=dict(
-        pipeline=[
-            dict(type="LoadImageFromFile"),
-            dict(type="LoadAnnotations"),
-            dict(type="RandomFlip", prob=0.5),
-            dict(type="PackDetInputs"),
-        ]
-    )
-)
-_base_.test_dataloader.dataset.pipeline[1].scale = (96, 96)
-
+model = dict(backbone=dict(model_name="test_resnet", pretrained=False, frozen_stride=0))
+metric = "tpr@0.1fppi"
+train_dataloader = dict(batch_size=8, dataset=dict(type="FDDBDataset"))
+test_dataloader = dict(dataset=dict(type="FDDBDataset"))
+_base_.test_dataloader.dataset.pipeline[1].scale = (128, 128)
+_base_.test_dataloader.dataset.pipeline[2].meta_keys = (*_base_.meta_keys, "ellipses")
+test_evaluator = dict(type="FDDBMetric")
 train_cfg = dict(max_epochs=5)
-optim_wrapper = dict(optimizer=dict(lr=3e-3), paramwise_cfg=None)
+optim_wrapper = dict(optimizer=dict(lr=3e-3))

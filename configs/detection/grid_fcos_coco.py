@@ -1,12 +1,11 @@
 """The recipe of grid_retinanet_coco, with FCOS's head."""
 
-_base_ = "../_base_/other_head.py"
+_base_ = "../_base_/grid_detector.py"
 
 model = dict(
     type="FCOS",
     bbox_head=dict(
         type="GridFCOSHead",
-        norm_cfg=dict(type="GN", num_groups=8),
         strides=[8, 16, 32],
         regress_ranges=((-1, 32), (32, 64), (64, 1e8)),
         center_sampling=True,

@@ -1,12 +1,12 @@
-"""Trains on scikit-learn's handwritten digits 0-4, and searches 5-9. Needs no data."""
+"""The default recipe on a tiny new network: digits 0-4 train, and 5-9 test. Needs no data."""
 
-_base_ = "../_base_/bier.py"
+_base_ = "./ensemble_resnet18.py"
 demo_data = True
+amp = False  # no faster for so small a network
 
-model = dict(name="test_resnet", pretrained=False, trained_blocks=None, embedding_size=96)
-baseline = dict(
-    _delete_=True, model=dict(members=1, sizes="_delete_", depths="_delete_", loss=None)
-)
-
-train_dataloader = dict(batch_size=25, sampler=dict(images=500), dataset=dict(size=32))
+model = dict(name="test_efficientnet", pretrained=False, dropped_blocks=0, embedding_size=96)
+optim_wrapper = dict(optimizer=dict(lr=3e-3))  # the range test is for pretrained networks
+train_dataloader = dict(dataset=dict(size=32, augment=dict(hflip=0.0)))
 test_dataloader = dict(batch_size=128, dataset=dict(size=32))
+calibrate = False  # five classes leave too few to hold out
+auto_epochs = dict(passes=4, min_steps=150)

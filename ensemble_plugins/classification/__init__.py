@@ -1,5 +1,6 @@
 """Ensembles for timm. Importing this registers ``ensemble_<name>`` for every timm model."""
 
+from ensemble_plugins.classification.ensemble.calibration import calibrate
 from ensemble_plugins.classification.ensemble.classifier_start import linear_probe
 from ensemble_plugins.classification.ensemble.folding import extract_branch, fold, wrap
 from ensemble_plugins.classification.ensemble.head import member_outputs
@@ -16,6 +17,7 @@ __all__ = [
     "MemberOutputs",
     "Mixup",
     "Settings",
+    "calibrate",
     "extract_branch",
     "fold",
     "linear_probe",

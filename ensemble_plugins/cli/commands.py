@@ -7,10 +7,10 @@ import warnings
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, redirect_stdout
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from ensemble_plugins.app.api import runs
 from ensemble_plugins.cli.allocator import keep_freed_memory
 from ensemble_plugins.cli.doctor import print_diagnosis
 from ensemble_plugins.cli.scripts import run_script
@@ -19,7 +19,7 @@ from ensemble_plugins.io.shipped import describe, find_config, shipped_configs
 
 
 def _device(args: Namespace) -> str:
-    from ensemble_plugins.engine.runner.devices import choose_device
+    from ensemble_plugins.app.engine.runner.devices import choose_device
 
     device = choose_device(args.device)
     if device == "cpu":
@@ -27,15 +27,13 @@ def _device(args: Namespace) -> str:
     return device
 
 
-def _call(function: str, args: Namespace) -> Any:
-    """Call ``module.function`` of the ``api`` package, with each flag as a keyword."""
+def _call(function: Callable[..., Any], args: Namespace) -> Any:
+    """Call a function of the ``api`` package, with each flag as a keyword."""
     if args.config:
         find_config(args.config)  # a mistyped name need not wait for torch
     flags = {name: value for name, value in vars(args).items() if name != "command"}
-    module, _, name = function.partition(".")
     with _hosts_aside():
-        call = getattr(import_module(f"ensemble_plugins.api.{module}"), name)
-        return call(**flags | {"device": _device(args)})
+        return function(**flags | {"device": _device(args)})
 
 
 def _flags(args: Namespace, *names: str) -> dict[str, Any]:
@@ -93,8 +91,10 @@ def _launch(args: Namespace) -> None:
     if rank is not None:
         os.environ.setdefault("LOCAL_RANK", str(rank))
     if launcher in ("slurm", "mpi"):  # torchrun's ranks are joined in any case
+        from mmengine.dist import init_dist
+
         try:
-            import_module("mmengine.dist").init_dist(launcher)
+            init_dist(launcher)
         except KeyError as error:
             raise ValueError(f"--launcher {launcher} needs the variable {error}") from None
 
@@ -105,17 +105,21 @@ def train(args: Namespace) -> None:
             raise ValueError("name a config: a file, or one that `ensemble-plugins configs` lists")
         args.config, args.resume = args.resume, True
     _launch(args)
-    _print_result(metrics := _call("runs.train", args), metrics.work_dir)
+    _print_result(metrics := _call(runs.train, args), metrics.work_dir)
 
 
 def test(args: Namespace) -> None:
     _launch(args)
-    _print_result(metrics := _call("runs.test", args), metrics.work_dir)
+    _print_result(metrics := _call(runs.test, args), metrics.work_dir)
 
 
 def compare(args: Namespace) -> None:
-    comparison = _call("runs.compare", args)
-    from ensemble_plugins.engine.reports.comparison import ceiling_lines, table_rows, tuning_lines
+    comparison = _call(runs.compare, args)
+    from ensemble_plugins.app.engine.reports.comparison import (
+        ceiling_lines,
+        table_rows,
+        tuning_lines,
+    )
 
     work_dir = comparison.work_dir
     if _is_first_rank():
@@ -131,11 +135,13 @@ def compare(args: Namespace) -> None:
 
 
 def merge(args: Namespace) -> None:
-    _print_result(metrics := _call("merge.merge", args), metrics.work_dir)
+    from ensemble_plugins.app.api.merge import merge
+
+    _print_result(metrics := _call(merge, args), metrics.work_dir)
 
 
 def export(args: Namespace) -> None:
-    from ensemble_plugins.api import models
+    from ensemble_plugins.app.api import models
 
     with _hosts_aside():
         options = _flags(
@@ -153,9 +159,9 @@ def export(args: Namespace) -> None:
 
 
 def predict(args: Namespace) -> None:
-    from ensemble_plugins.api.models import load
-    from ensemble_plugins.engine.deploy.pictures import draw_prediction
-    from ensemble_plugins.engine.deploy.tables import write_csv
+    from ensemble_plugins.app.api.models import load
+    from ensemble_plugins.app.engine.deploy.pictures import draw_prediction
+    from ensemble_plugins.app.engine.deploy.tables import write_csv
 
     with _hosts_aside():
         options = _flags(args, "model", "labels", "multi_label", "model_kwargs")
@@ -174,7 +180,7 @@ def predict(args: Namespace) -> None:
 
 
 def embed(args: Namespace) -> None:
-    from ensemble_plugins.api.galleries import embed_folder
+    from ensemble_plugins.app.api.galleries import embed_folder
 
     options = _flags(args, "model", "model_kwargs")
     counts = embed_folder(args.checkpoint, args.image_dir, args.out, _device(args), **options)
@@ -182,7 +188,7 @@ def embed(args: Namespace) -> None:
 
 
 def index(args: Namespace) -> None:
-    from ensemble_plugins.api.galleries import update_index
+    from ensemble_plugins.app.api.galleries import update_index
 
     paths = args.checkpoint, args.image_dir, args.index_dir
     options = _flags(args, "prune", "replace", "classes", "columns", "images")
@@ -192,15 +198,15 @@ def index(args: Namespace) -> None:
 
 
 def restore(args: Namespace) -> None:
-    from ensemble_plugins.retrieval.search.restore import restore_index
+    from ensemble_plugins.app.gallery.restore import restore_index
 
     _print_result(restore_index(args.index_dir, _device(args)), args.index_dir)
 
 
 def search(args: Namespace) -> None:
+    from ensemble_plugins.app.gallery.gallery import Gallery
+    from ensemble_plugins.app.jobs.retrieval.pictures import draw_neighbours
     from ensemble_plugins.io.images import expand_images, unreadable
-    from ensemble_plugins.retrieval import Gallery
-    from ensemble_plugins.retrieval.runner.pictures import draw_neighbours
 
     paths = expand_images(args.images, skipped := list[str]())
     for line in skipped:

@@ -92,6 +92,7 @@ def print_diagnosis() -> int:
     if states["torch"] == "ok":
         print(f"{'':8}{'GPUs':25}{import_module('torch').cuda.device_count()}")
     if states["torch"] == states["mmengine"] == "ok":
-        device = import_module("ensemble_plugins.engine.runner.devices").default_device()
-        print(f"{'':8}{'default device':25}{device}")
+        from ensemble_plugins.app.engine.runner.devices import default_device
+
+        print(f"{'':8}{'default device':25}{default_device()}")
     return int("BROKEN" in states.values())

@@ -5,7 +5,6 @@ import runpy
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -40,10 +39,15 @@ def run_script(script: str, arguments: Sequence[str]) -> None:
     # A script that names no host may reach one through its own modules.
     packages = packages & {"timm", "mmdet"} or set(filter(find_spec, ("timm", "mmdet")))
     if "timm" in packages:
-        import_module("ensemble_plugins.classification.host.substitution").substitute_tasks()
+        from ensemble_plugins.classification.host import substitute_tasks
+
+        substitute_tasks()
     with ExitStack() as stack:
         if "mmdet" in packages:
-            import_module("ensemble_plugins.detection")
-            loading = import_module("ensemble_plugins.engine.checkpoints.mmengine_loader")
-            stack.enter_context(loading.opening_runner_checkpoints())
+            import ensemble_plugins.detection  # noqa: F401
+            from ensemble_plugins.mmengine_patches.config_names import knowing_our_configs
+            from ensemble_plugins.mmengine_patches.mmengine_loader import opening_runner_checkpoints
+
+            stack.enter_context(opening_runner_checkpoints())
+            stack.enter_context(knowing_our_configs())
         runpy.run_path(str(path), run_name="__main__")

@@ -77,3 +77,9 @@ def distillation_loss(logits: Tensor, teacher: Tensor, temperature: float) -> Te
     students = (logits / temperature).log_softmax(2)
     target = (teacher.detach() / temperature).log_softmax(1)
     return temperature**2 * (target.exp() * (target - students)).sum(2).mean()
+
+
+def as_rows(labels: Tensor, classes: int) -> Tensor:
+    """Return class numbers as one-hot rows, and -1 as a row of zeros. Rows stay as they are."""
+    numbers = torch.arange(classes, device=labels.device)
+    return (labels if labels.ndim > 1 else labels[:, None] == numbers).float()

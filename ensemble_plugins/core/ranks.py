@@ -1,8 +1,12 @@
-"""Values of the batch that all ranks make together, for a loss that is not a mean over images."""
+"""Values that all ranks make together, such as the batch of a loss that is no mean over images."""
+
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+T = TypeVar("T")
 
 
 def world_size() -> int:
@@ -16,7 +20,7 @@ def mean_over_ranks(values: Tensor) -> Tensor:
     return mean + (values - values.detach())
 
 
-def joined_batch(rows: Tensor) -> Tensor:
+def gather_batch(rows: Tensor) -> Tensor:
     """Return all ranks' ``rows``, of equal shape, in the order of the ranks.
 
     Only this rank's rows have a gradient. It is scaled to undo DDP's averaging.
@@ -27,3 +31,11 @@ def joined_batch(rows: Tensor) -> Tensor:
     dist.all_gather(parts, rows.detach().contiguous())
     parts[dist.get_rank()] = rows.detach() + world_size() * (rows - rows.detach())
     return torch.cat(parts)
+
+
+def from_all_ranks(value: T) -> list[T]:
+    """Return each rank's ``value``, in the order of the ranks."""
+    values = [value] * world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values

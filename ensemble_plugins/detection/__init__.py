@@ -2,14 +2,14 @@
 
 # ruff: noqa: E402
 from ensemble_plugins.detection.host import mmcv_ops
-from ensemble_plugins.engine.runner import find_loader
+from ensemble_plugins.mmengine_patches import find_loader
 
 find_loader.provide()
 mmcv_ops.provide()  # before anything imports mmcv.ops
 
 from ensemble_plugins.detection.acf import ACFDetector
 from ensemble_plugins.detection.backbone import TimmBackbone
-from ensemble_plugins.detection.data import aflw, coco_files  # noqa: F401
+from ensemble_plugins.detection.data import aflw  # noqa: F401
 from ensemble_plugins.detection.data.erasing import BatchOccluders, RandomObjectErasing
 from ensemble_plugins.detection.data.fddb import FDDBDataset
 from ensemble_plugins.detection.data.folder import CocoFolderDataset
@@ -20,7 +20,6 @@ from ensemble_plugins.detection.evaluation.metrics import (
     WIDERFaceMetric,
 )
 from ensemble_plugins.detection.evaluation.occlusion import OcclusionTestLoop
-from ensemble_plugins.detection.export import stock  # noqa: F401
 from ensemble_plugins.detection.heads import (
     GridATSSHead,
     GridDetector,

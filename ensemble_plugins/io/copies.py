@@ -65,7 +65,9 @@ def _relit(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     return alike_when_turned(ours, theirs, 255)[:2]
 
 
-def _joined(names: np.ndarray, pairs: np.ndarray, ids: np.ndarray, most: float) -> np.ndarray:
+def _merged_groups(
+    names: np.ndarray, pairs: np.ndarray, ids: np.ndarray, most: float
+) -> np.ndarray:
     """Give linked groups their lowest name, unless together they have over ``most`` files."""
     if (names[pairs[0]] == names[pairs[1]]).all():
         return names
@@ -82,20 +84,20 @@ def copy_groups(signatures: np.ndarray, *, near: bool = False) -> np.ndarray:
     Near copies count if ``near`` is set, unless they chain over half of the images together.
     """
     ids, half = file_ids(signatures), max(_MOST_COPIES, len(signatures) / 2)
-    names = _joined(ids, alike(signatures, signatures, _COPY), ids, _MOST_COPIES)
+    names = _merged_groups(ids, alike(signatures, signatures, _COPY), ids, _MOST_COPIES)
     if near:
-        names = _joined(names, _shifted(signatures, signatures), ids, half)
+        names = _merged_groups(names, _shifted(signatures, signatures), ids, half)
     relit = _relit(signatures, signatures)
     if (relit[0] != relit[1]).any():  # or else none is a turned copy either
-        names = _joined(names, _turned_copies(signatures, signatures), ids, len(ids))
-    return _joined(names, relit, ids, half) if near else names
+        names = _merged_groups(names, _turned_copies(signatures, signatures), ids, len(ids))
+    return _merged_groups(names, relit, ids, half) if near else names
 
 
 def near_copy_groups(paths: Sequence[Path]) -> np.ndarray:
     """Return ``copy_groups`` of near copies, with the turned copies that the hash misses."""
     signatures, turned = signatures_of(paths), augmented_pairs(outlines_of(paths))
     half = max(_MOST_COPIES, len(paths) / 2)
-    return _joined(copy_groups(signatures, near=True), turned, file_ids(signatures), half)
+    return _merged_groups(copy_groups(signatures, near=True), turned, file_ids(signatures), half)
 
 
 def are_copies(signatures: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -233,7 +233,7 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in EXTENSIONS and not is_hidden(path.name)
 
 
-def such_as(kind: str, paths: Collection[Path]) -> str:
+def with_examples(kind: str, paths: Collection[Path]) -> str:
     """Describe files that were left out, in one line."""
     shown = ", ".join(map(str, sorted(paths)[:3]))
     return f"{kind} ({len(paths):,}): {shown}{', ...' if len(paths) > 3 else ''}"
@@ -282,9 +282,11 @@ def find_images(folder: Path, skipped: list[str]) -> list[Path]:
     for path in walk_files(folder, repeated):
         (found if is_image(path) else others[path.suffix.lower()]).append(path)
     for suffix, paths in sorted(others.items()):
-        skipped.append(such_as(f"{suffix or 'unknown'} files, which are not read as images", paths))
+        skipped.append(
+            with_examples(f"{suffix or 'unknown'} files, which are not read as images", paths)
+        )
     if repeated:
-        skipped.append(such_as("links to a folder that is already read", repeated))
+        skipped.append(with_examples("links to a folder that is already read", repeated))
     return sorted(found)
 
 
@@ -299,7 +301,7 @@ def list_images(folder: Path, skipped: list[str] | None = None) -> list[Path]:
     for path in sorted(paths, key=Path.is_symlink):
         first.setdefault(file_identity(path), path)
     if repeated := set(paths).difference(first.values()):
-        skipped.append(such_as("further ways to an image that is already counted", repeated))
+        skipped.append(with_examples("further ways to an image that is already counted", repeated))
     return sorted(first.values())
 
 

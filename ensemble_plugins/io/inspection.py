@@ -12,6 +12,7 @@ from PIL import Image
 
 from ensemble_plugins.io.digests import file_digest
 from ensemble_plugins.io.images import image_size, read_preview
+from ensemble_plugins.io.once import once
 from ensemble_plugins.io.parallel import in_threads
 from ensemble_plugins.io.progress import track
 from ensemble_plugins.io.remembered import recall, remember
@@ -92,8 +93,10 @@ def _learn(stamps: dict[Path, str]) -> Iterator[Path]:
 
 def inspect_images(paths: Sequence[Path]) -> list[ImageFacts]:
     """Return the facts of each image. A file is read again only if it has changed."""
-    stamps = {path: _stamp(path) for path in paths}
+    seen: set[Path] = once(inspect_images, set)
+    stamps = {path: _stamp(path) for path in paths if path not in seen}
     if new := {path: stamp for path, stamp in stamps.items() if _KNOWN.get(path, [0])[0] != stamp}:
         for _ in track(_learn(new), "check images", len(new)):
             pass
+    seen.update(stamps)
     return [_KNOWN[path][1] for path in paths]

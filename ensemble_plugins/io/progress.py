@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,7 +15,8 @@ from rich.console import Console
 
 T = TypeVar("T")
 SECONDS_BETWEEN_LINES = 15
-_STEPS_TO_TRUST = 20  # the first steps of a training are slower than the rest
+_STEPS_TO_TRUST, _SECONDS_TO_TRUST = 20, 10  # the first steps are slower than the rest
+_RECENT_STEPS = 200
 
 
 def clock(seconds: float) -> str:
@@ -34,9 +36,12 @@ class Command:
 
     def __init__(self) -> None:
         self.started = time.monotonic()
-        self.end: float | None = None
-        self.step_seconds = 0.0
-        """What the forecast takes a step of the present training to cost."""
+        self.steps: float | None = None
+        """The work that is left, in training steps."""
+        self.step_seconds = self.other_seconds = 0.0
+        """What a real step has lately taken, and what the rest of the work takes beside them."""
+        self.deadline: float | None = None
+        """While it is set, work that would end after so many seconds is refused."""
         self.said: set[str] = set()
         self.bar: progress.Progress | None = None
 
@@ -44,9 +49,16 @@ class Command:
     def elapsed(self) -> float:
         return time.monotonic() - self.started
 
-    def expect(self, seconds: float) -> None:
-        """Forecast that the command ends in ``seconds``."""
-        self.end = time.monotonic() + seconds
+    @property
+    def left(self) -> float | None:
+        if self.steps is None or not self.step_seconds:
+            return None
+        return max(0, self.steps) * self.step_seconds + self.other_seconds
+
+    def announce(self, note: str = "") -> None:
+        if self.left is not None and "total" not in self.said:
+            self.said.add("total")
+            say(f"This takes about {clock(self.elapsed + self.left)} in all{note}")
 
     def draw(self, title: str, left: float) -> None:
         if self.bar is None:
@@ -105,38 +117,51 @@ def say(text: str, *, once: bool = False) -> None:
 class Progress:
     """The progress of one piece of work with a known number of steps.
 
-    A training gives the steps of an ``epoch``, and its speed corrects the whole command's forecast.
+    The steps of one that ``trains`` set the pace of the whole command's forecast.
     """
 
-    def __init__(self, title: str, total: int, done: int = 0, *, epoch: int = 0) -> None:
-        self.title, self.total, self.first, self.epoch = title, total, done, epoch
+    def __init__(self, title: str, total: int, done: int = 0, *, trains: bool = False) -> None:
+        self.title, self.total, self.trains = title, total, trains
         self.started = self.printed = time.monotonic()
+        self.recent = deque([(done, self.started)], _RECENT_STEPS)
         self.command, self.is_silent = current_command(), _is_silent()
-        self.due = self.started + total * self.command.step_seconds if epoch else None
         self.live, self.bar = sys.stderr.isatty(), None
-        if self.live and self.command.end is None and not self.is_silent:
+        if trains and self.command.steps is not None:
+            self.command.steps -= done
+        if self.live and self.command.left is None and not self.is_silent:
             remaining = progress.TimeRemainingColumn(elapsed_when_finished=True)
             self.bar = _new_bar(progress.MofNCompleteColumn(), remaining)
             self.task = self.bar.add_task(title, total=total, completed=done)
             self.bar.start()
 
-    def update(self, done: int, note: str = "", once: float = 0.0) -> None:
-        """``once`` is the seconds so far of work that only the first epoch does."""
-        now, command, steps = time.monotonic(), self.command, max(1, done - self.first)
-        in_first_epoch = min(self.total - done, max(0, self.epoch - steps))
-        left = ((now - self.started - once) * (self.total - done) + once * in_first_epoch) / steps
-        if command.end is not None:
-            if self.due is not None and (done - self.first >= _STEPS_TO_TRUST or not left):
-                command.end, self.due = command.end + now + left - self.due, now + left
-            left = max(command.end - now, 0 if self.due else left)
+    def _seconds_left(self, done: int) -> float:
+        now, command, before = time.monotonic(), self.command, self.recent[-1][0]
+        self.recent.append((done, now))
+        first, then = self.recent[min(2, len(self.recent) - 2)]
+        step = (now - then) / max(1, done - first)
+        left, is_late = step * (self.total - done), now - self.started > _SECONDS_TO_TRUST
+        if is_late and command.deadline and command.elapsed + left > command.deadline:
+            raise ValueError(f"--time is too short: {self.title} alone takes {clock(left)} more")
+        if self.trains and command.steps is not None:
+            command.steps -= done - before
+            if len(self.recent) > (3 if is_late else _STEPS_TO_TRUST) or not left:
+                command.step_seconds = step
+                command.announce()
+        return left if command.left is None else max(command.left, left)
+
+    def update(self, done: int, note: str = "") -> None:
+        left, now, command = self._seconds_left(done), time.monotonic(), self.command
         if self.is_silent:
             return
+        if self.bar and command.left is not None:  # the command's own bar takes over
+            self.bar.stop()
+            self.bar = None
         if self.bar:
             self.bar.update(self.task, completed=done, description=f"{self.title} {note}")
         elif self.live:
             command.draw(f"{self.title} {done}/{self.total} {note}", left)
         elif done == self.total or now - self.printed >= SECONDS_BETWEEN_LINES:
-            self.printed, scope = now, "" if command.end is None else " in all"
+            self.printed, scope = now, "" if command.left is None else " in all"
             parts = [f"{done}/{self.total}", note, f"{clock(left)} left{scope}"]
             print(f"{self.title}:", ", ".join(filter(None, parts)), file=sys.stderr)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel, beside it in a checkout.
 _ROOT = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+OUR_SCHEME = "ensemble_plugins::"
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -37,7 +38,8 @@ def find_config(name: str) -> Path:
         ).is_file():
             raise FileNotFoundError(f"mmdet has no config {name!r}: see those under {folder}")
         return path
-    found = Path(name) if Path(name).is_file() else shipped_configs().get(name.removesuffix(".py"))
+    shipped = shipped_configs().get(name.removeprefix(OUR_SCHEME).removesuffix(".py"))
+    found = Path(name) if Path(name).is_file() else shipped
     if found is None:
         raise FileNotFoundError(
             f"no config {name!r}: give a file, or a name that `ensemble-plugins configs` lists"

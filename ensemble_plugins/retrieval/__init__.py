@@ -1,5 +1,7 @@
 """Embedding ensembles, BIER among them, for pytorch-metric-learning and faiss."""
 
+from typing import TYPE_CHECKING, Any
+
 from ensemble_plugins.retrieval.host.substitution import allow_in_wrappers
 from ensemble_plugins.retrieval.losses.bier import BIERLoss
 from ensemble_plugins.retrieval.losses.boosted import BoostedLoss
@@ -17,7 +19,9 @@ from ensemble_plugins.retrieval.network.initialisation import diversify, whiten
 from ensemble_plugins.retrieval.network.trunk import MultiDepthTrunk
 from ensemble_plugins.retrieval.search.calculator import RecallCalculator
 from ensemble_plugins.retrieval.search.evaluation import evaluate
-from ensemble_plugins.retrieval.search.gallery import Gallery
+
+if TYPE_CHECKING:
+    from ensemble_plugins.app.gallery.gallery import Gallery
 
 allow_in_wrappers(BIERLoss, BinomialDevianceLoss, BoostedLoss, SquaredContrastiveLoss)
 
@@ -40,3 +44,11 @@ __all__ = [
     "evaluate",
     "whiten",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Gallery":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ensemble_plugins.app.gallery.gallery import Gallery
+
+    return Gallery

@@ -111,9 +111,13 @@ class ROC:
 def score_fddb(
     data: str | Path, detections: Iterable[str | Path], folds: Iterable[int] = range(1, 11)
 ) -> dict[str, float]:
-    """Score detection files, or folders of them, on the given folds of FDDB.
+    """Return the true-positive rates on FDDB.
 
-    Every image of those folds must be listed, with a count of 0 if nothing was found.
+    Args:
+        data: FDDB as distributed.
+        detections: files, or folders of them. Every image of the folds must be listed, with a count
+            of 0 if nothing was found.
+        folds: their numbers, from 1 to 10.
     """
     images = read_folds(Path(data), folds)
     found = read_detections(map(Path, detections))

@@ -16,7 +16,11 @@ def score_boxes(
 ) -> dict[str, float]:
     """Score a detection file by VOC's rule since 2010: an IoU of 0.5, and every point of the curve.
 
-    Difficult objects, and those with a side under ``min_size``, are neither hits nor mistakes.
+    Args:
+        annotations: a folder of VOC XML files, or a text file.
+        detections: a file with rows of image, score, x1, y1, x2, y2.
+        label: the class to read from XML files.
+        min_size: objects with a shorter side, like difficult ones, are neither hits nor mistakes.
     """
     check_weight("min_size", min_size)
     truth = read_annotations(Path(annotations), label)

@@ -57,7 +57,12 @@ def score_levels(ground_truth: Path, boxes_of: Callable[[str], np.ndarray]) -> d
 
 
 def score_widerface(ground_truth: str | Path, predictions: str | Path) -> dict[str, float]:
-    """Score ``predictions/<event>/<image>.txt`` against the official ``wider_*_val.mat`` files."""
+    """Return the average precision on WIDER FACE's easy, medium and hard faces.
+
+    Args:
+        ground_truth: the folder of the official ``wider_*_val.mat`` files.
+        predictions: a folder with ``<event>/<image>.txt``.
+    """
     folder = Path(predictions)
     require_folder(folder)
     return score_levels(Path(ground_truth), lambda name: _read_predictions(folder / f"{name}.txt"))

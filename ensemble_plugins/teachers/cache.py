@@ -25,15 +25,15 @@ def _weights_digest(teacher: Teacher) -> bytes:
 
 
 class VectorCache:
-    """``settings`` is all else that decides the vectors, such as how the images are resized.
+    """``settings`` is all else that decides the vectors, such as the precision.
 
     A cache that cannot be read or written costs only time, so such faults are passed over.
     """
 
     def __init__(self, teacher: Teacher, settings: object) -> None:
         scale = [teacher.normalisation.get(key) for key in ("mean", "std")]
-        described = repr((scale, teacher.size, settings)).encode()
-        self.key = hashlib.sha256(_weights_digest(teacher) + described).digest()
+        text = repr((scale, teacher.size, settings)).encode()
+        self.key = hashlib.sha256(_weights_digest(teacher) + text).digest()
         self.path = platformdirs.user_cache_path("ensemble-plugins") / _FILE
 
     def _database(self) -> AbstractContextManager[sqlite3.Connection]:

@@ -84,14 +84,14 @@ class Committee:
     def shares(self) -> Tensor:
         return F.normalize(self.weights, p=1, dim=0)
 
-    def joined(self, vectors: Sequence[Tensor]) -> Tensor:
+    def concatenated(self, vectors: Sequence[Tensor]) -> Tensor:
         """Return unit vectors whose cosine is the weighted mean of the teachers' cosines."""
         trios = zip(self.heads, vectors, self.shares.sqrt(), strict=True)
         return torch.cat([share * head.features(own) for head, own, share in trios], dim=1)
 
     def targets(self, vectors: Sequence[Tensor]) -> Tensor:
         """Return what the student learns to predict, ``(images, WIDTH)``."""
-        return F.normalize(self.joined(vectors) @ self.whitening)
+        return F.normalize(self.concatenated(vectors) @ self.whitening)
 
     def logits(self, vectors: Sequence[Tensor]) -> Tensor:
         trios = zip(self.heads, vectors, self.weights, strict=True)
@@ -106,12 +106,12 @@ class Committee:
         return Committee(heads, self.weights.to(device), self.accuracies, self.whitening.to(device))
 
 
-def _half_whitening(joined: Tensor) -> Tensor:
+def _half_whitening(vectors: Tensor) -> Tensor:
     """Keep the principal components, each divided by the square root of its standard deviation.
 
     Fine differences then count for more than in the raw vectors, and noise is not blown up.
     """
-    variances, axes = torch.linalg.eigh((joined.T @ joined).double())
+    variances, axes = torch.linalg.eigh((vectors.T @ vectors).double())
     scales = variances.clamp(min=1e-4 * variances[-1].item() + 1e-12) ** -0.25
     kept = (axes * scales)[:, -WIDTH:].float()
     return F.pad(kept, (0, WIDTH - kept.shape[1]))
@@ -229,5 +229,5 @@ def fit_committee(
         for each, known in zip((*logits, together), (*judged, is_known), strict=True)
     ]
     committee = Committee(heads, weights, accuracies, torch.empty(0))
-    committee.whitening = _half_whitening(committee.joined(fitted[:-1]))
+    committee.whitening = _half_whitening(committee.concatenated(fitted[:-1]))
     return committee

@@ -2,7 +2,6 @@
 
 import copy
 import os
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from ensemble_plugins.core.sizes import Size, as_size, height_and_width, mean_si
 from ensemble_plugins.io.downloads import explaining_download
 from ensemble_plugins.io.formats import local_path
 from ensemble_plugins.io.progress import say
+from ensemble_plugins.teachers import READERS
 from ensemble_plugins.teachers.teacher import Teacher
 from ensemble_plugins.teachers.timm_sources import label_names, open_network, timm_source
 
@@ -80,7 +80,9 @@ def _pretrained(name: str, most: Size) -> Teacher:
     return module_teacher(network, name, side)
 
 
-def load_teacher(source: Source, size: Size = LARGEST_SIDE, model: str | None = None) -> Teacher:
+def load_teacher(
+    source: Source, size: Size = LARGEST_SIDE, model: str | None = None, *, of_maps: bool = False
+) -> Teacher:
     """Return a frozen teacher. A module is copied, and the random streams are left as they were.
 
     Args:
@@ -88,6 +90,7 @@ def load_teacher(source: Source, size: Size = LARGEST_SIDE, model: str | None = 
             folder of an export or of timm's ``save_for_hf``, or a module.
         size: the largest size at which a timm name sees images. The others keep their own.
         model: the timm model that a bare state dict belongs to.
+        of_maps: whether a trained detector will do.
     """
     if isinstance(source, Teacher):
         return source
@@ -101,4 +104,7 @@ def load_teacher(source: Source, size: Size = LARGEST_SIDE, model: str | None = 
         if not (path := local_path(source)).exists():
             return _pretrained(str(source), size)
         # Only the job that wrote a file can rebuild its model, so this needs the `cli` extra.
-        return import_module("ensemble_plugins.api.teachers").read_teacher(path, model)
+        teacher = READERS[-1](path, model)
+    if teacher.gives_maps and not of_maps:
+        raise ValueError(f"{path} gives no vectors, so it cannot teach here")
+    return teacher

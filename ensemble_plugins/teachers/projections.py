@@ -8,9 +8,6 @@ from torch import Tensor, nn
 
 from ensemble_plugins.core.diversity import at_least_float32
 
-FADE = 0.8
-"""The fraction of a run after which the teachers' loss is 0, by default."""
-
 
 def standardised(features: Tensor, floor: float = 0.0) -> Tensor:
     """Give each channel, which is dimension 1, a mean of 0 and a variance of 1 over the batch.
@@ -57,14 +54,3 @@ def teacher_loss(
         raise ValueError(f"expected teachers' vectors of the shapes {shapes[0]}, got {shapes[1]}")
     pairs = zip(predicted, map(at_least_float32, vectors), strict=True)
     return torch.stack([vector_loss(own, its - its.mean(0), weights) for own, its in pairs]).mean()
-
-
-def fading(step: int, steps: float | None) -> float:
-    """Return the factor on the teachers' loss, which falls from 1 to 0 over ``steps``.
-
-    A student that is held to its teachers to the end cannot learn what they do not know.
-
-    >>> [fading(step, 4) for step in (0, 1, 4, 9)], fading(9, None)
-    ([1.0, 0.75, 0.0, 0.0], 1.0)
-    """
-    return 1.0 if steps is None else 1 - step / steps if step < steps else 0.0

@@ -37,8 +37,22 @@ class Teacher:
     classes: list[str] = field(default_factory=list)
     """The names of its outputs, if it is a trained classifier that knows them."""
 
+    is_file: bool = False
+    gives_maps: bool = False
+    """Whether it is a detector, whose network returns feature maps and no vector."""
+
     def __post_init__(self) -> None:
         self.network.requires_grad_(False).eval()
+
+    def may_know(self, classes: int) -> bool:
+        """Whether it may have trained on data with so many classes, for all that it says."""
+        if hasattr(self.network, "num_classes"):
+            return self.network.num_classes == classes
+        return self.is_file
+
+    @property
+    def device(self) -> torch.device:
+        return getattr(self._weight(), "device", torch.device("cpu"))
 
     @cached_property
     def channels(self) -> int | None:
@@ -111,7 +125,7 @@ class Teacher:
         parts += [network.forward_head(maps)] if with_logits else []
         return at_least_float32(torch.cat([part.flatten(1) for part in parts], dim=1))
 
-    @property
+    @cached_property
     def width(self) -> int:
         own, shape = self._weight(), (1, self.channels or 3, *(self.size or (224, 224)))
         like = own if own is not None and own.is_floating_point() else torch.empty(0)

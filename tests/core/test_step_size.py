@@ -10,7 +10,8 @@ def test_the_step_follows_the_scale_of_the_weights_which_are_put_back():
     for factor in (1, 0.1):
         before = layer.weight.data.mul_(factor).clone()
         loss = layer(images[:10]).square().sum()
-        steps.append(tolerated_step([layer.weight], loss, lambda: layer(images[10:])))
+        (gradient,) = torch.autograd.grad(loss, layer.weight)
+        steps.append(tolerated_step({layer.weight: gradient}, lambda: layer(images[10:])))
         assert layer.weight.equal(before)
     assert steps[0] == pytest.approx(10 * steps[1], rel=1e-3)
 
@@ -27,4 +28,4 @@ def test_the_step_follows_the_scale_of_the_weights_which_are_put_back():
 def test_a_step_is_raised_for_large_matrices_and_under_batch_norm(size, norm, step, expected):
     network = torch.nn.Sequential(torch.nn.Linear(4, 4), *[torch.nn.BatchNorm1d(4)] * norm)
     torch.nn.init.constant_(network[0].weight, -size)
-    assert for_weights_of(network, step) == pytest.approx(expected)
+    assert for_weights_of(network, network.parameters(), step) == pytest.approx(expected)

@@ -24,13 +24,13 @@ from unittest import mock
 import numpy as np
 import timm
 import torch
+from ensemble_plugins.engine.config import load_config
+from ensemble_plugins.engine.runner import ResumableHook
 from PIL import Image, ImageDraw
 
 import ensemble_plugins
 from ensemble_plugins.classification import EnsembleTask, job, member_outputs, wrap
 from ensemble_plugins.cli import main
-from ensemble_plugins.engine.config import load_config
-from ensemble_plugins.engine.runner import ResumableHook
 from ensemble_plugins.retrieval import BIEREmbedder
 
 RELEASE = Path(ensemble_plugins.__file__).parents[1]

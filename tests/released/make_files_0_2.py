@@ -18,12 +18,12 @@ from unittest import mock
 
 import make_files
 import numpy as np
+from ensemble_plugins.engine.config import load_config
+from ensemble_plugins.engine.runner import ResumableHook
 from make_files import COMMON, NARROW, RELEASE, RETINANET, SGD, command, records
 from PIL import Image
 
 from ensemble_plugins.cli import main
-from ensemble_plugins.engine.config import load_config
-from ensemble_plugins.engine.runner import ResumableHook
 from ensemble_plugins.retrieval import Gallery
 
 ARCHIVE = Path(__file__).resolve().with_name("files_0_2.zip")

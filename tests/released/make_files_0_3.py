@@ -15,11 +15,11 @@ from pathlib import Path
 
 import timm
 import torch
-
-from ensemble_plugins import classification
 from ensemble_plugins.engine import config, runner
 from ensemble_plugins.engine.config.loading import load_config
 from ensemble_plugins.engine.runner.hooks.saving import ResumableHook
+
+from ensemble_plugins import classification
 
 # The earlier scripts import these from where their own releases had them.
 config.load_config, runner.ResumableHook, classification.job = load_config, ResumableHook, None

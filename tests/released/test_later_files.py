@@ -7,9 +7,9 @@ import pytest
 import timm
 import torch
 
+from ensemble_plugins.app.engine.config.loading import load_config
 from ensemble_plugins.classification import wrap
 from ensemble_plugins.cli.parser import build_parser
-from ensemble_plugins.engine.config.loading import load_config
 from ensemble_plugins.io.formats import JOBS
 from ensemble_plugins.retrieval import Gallery
 from tests.released.answers import QUERIES, assert_holds, checkpoint_of, read_json, run_options

@@ -7,19 +7,19 @@ from itertools import chain
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ensemble_plugins.classification.ensemble import taps
 from ensemble_plugins.classification.ensemble.head import head_of, is_ensemble, unwrap
 from ensemble_plugins.core.averaging import measure_statistics
+from ensemble_plugins.core.batches import labelled_batches
 from ensemble_plugins.core.diversity import at_least_float32
-from ensemble_plugins.core.objectives import is_labelled
+from ensemble_plugins.core.objectives import as_rows, is_labelled
 from ensemble_plugins.core.partition import split_sizes
-from ensemble_plugins.core.ranks import joined_batch
+from ensemble_plugins.core.ranks import gather_batch
 from ensemble_plugins.core.ridge import fit_classifier
 
-Batches = Iterable[Sequence[Tensor]]
+Batches = Iterable[Sequence[Any]]
 _DEVIATION = 0.01
 _IMAGES_FOR_STATISTICS = 512
 MOST_IMAGES = 8192
@@ -49,7 +49,7 @@ def _with_statistics(model: nn.Module, batches: Batches) -> Batches:
     images is confidently wrong there, and its first gradients spoil the network.
     """
     device, batches = next(model.parameters()).device, iter(batches)
-    first: list[Sequence[Tensor]] = []
+    first: list[Sequence[Any]] = []
     while sum(len(batch[0]) for batch in first) < _IMAGES_FOR_STATISTICS:
         if (batch := next(batches, None)) is None:
             break
@@ -63,17 +63,20 @@ def _hidden(model: nn.Module, batches: Batches) -> tuple[list[Tensor], Tensor]:
     """Return the input of each classifier layer, and sparse targets, for the labelled images."""
     layers: list[Any] = taps.classifier_layers(model)
     classes, like, rows, count = len(layers[0].weight), layers[0].weight, [], 0
-    for images, targets, *_ in batches:
+    teachers = head_of(model).teachers if is_ensemble(model) else None
+    for images, targets, sample_ids in batches:
+        if teachers and teachers.committee and not is_labelled(targets).all():
+            targets = teachers.targets(images.to(like.device), targets, sample_ids)[1]
         with taps.trial_run(model), closing(taps.Taps()) as opened:
             records = [opened.open(taps.INPUTS, layer, "classifier") for layer in layers]
             model(images.to(like.device))
         last = isinstance(layers[0], nn.Linear)
         hidden = [taps.channels_first(r.read()[-1], channels_last=last).mean(2) for r in records]
-        targets = joined_batch(targets.to(like.device)).cpu()
-        known = is_labelled(targets)
-        targets = F.one_hot(targets[known].long(), classes) if targets.ndim == 1 else targets[known]
-        hidden = [joined_batch(at_least_float32(part)).cpu()[known] for part in hidden]
-        rows.append([*hidden, targets.float().to_sparse()])
+        targets = targets.to(like.device)
+        known = gather_batch(is_labelled(targets)).cpu()
+        targets = gather_batch(as_rows(targets, classes)).cpu()[known]
+        hidden = [gather_batch(at_least_float32(part)).cpu()[known] for part in hidden]
+        rows.append([*hidden, targets.to_sparse()])
         if (count := count + len(known)) >= max(MOST_IMAGES, 8 * classes):
             break
     if not rows:
@@ -89,7 +92,9 @@ def _dropout(model: nn.Module) -> float:
 
 
 @torch.no_grad()
-def linear_probe(model: nn.Module, batches: Batches, *, multi_label: bool | None = None) -> None:
+def linear_probe(
+    model: nn.Module, batches: Iterable[Any], *, multi_label: bool | None = None
+) -> None:
     """Fit the last layer to the model's present features, by ridge regression, in place.
 
     Before fine-tuning, this keeps a random classifier's gradients from spoiling the pretrained
@@ -99,14 +104,15 @@ def linear_probe(model: nn.Module, batches: Batches, *, multi_label: bool | None
     Args:
         model: a timm classifier, wrapped or not. The fit allows for its members, and for its
             ``drop_rate``.
-        batches: pairs of normalised images and labels, in random order. Images labelled -1 are
-            left out. Under DDP every rank must call this, with batches of equal size.
+        batches: a data set or a loader of normalised images and labels, in random order. Images
+            labelled -1 are left out, unless the model has fitted teachers to label them. Under
+            DDP every rank must call this, with batches of equal size.
         multi_label: whether the logits go through a sigmoid, and not a softmax. By default they
             do if the labels are rows, and some row does not sum to 1.
     """
     model = unwrap(model)
     head = head_of(model) if is_ensemble(model) else None
-    hidden, targets = _hidden(model, _with_statistics(model, batches))
+    hidden, targets = _hidden(model, _with_statistics(model, labelled_batches(batches)))
     if len(targets) < 2:
         raise ValueError("a linear probe needs at least two labelled images")
     if multi_label is None:

@@ -70,37 +70,21 @@ class LogitDistillation:
 class DistillationTask(ClassificationTask):
     """timm's ``ClassificationTask``, with teachers. The result has ``loss`` and ``output``."""
 
-    def __init__(self, student: nn.Module, distillation: LogitDistillation, **options: Any) -> None:
+    def __init__(
+        self,
+        student: nn.Module,
+        teachers: Sequence[nn.Module],
+        temperature: float = 4.0,
+        label_weight: float = 0.0,
+        **options: Any,
+    ) -> None:
         options.setdefault("device", next(student.parameters()).device)
         super().__init__(student, **options)
-        self.distillation = distillation
+        copies = [copy.deepcopy(unwrap_model(teacher)) for teacher in teachers]
+        self.distillation = LogitDistillation(student, copies, temperature, label_weight)
 
     def forward(self, input: Tensor, target: Tensor | None = None) -> dict[str, Tensor]:
         logits, label_loss = self.trainable_module(input), None
         if target is not None and self.distillation.label_weight:
             label_loss = self.criterion(logits, target)
         return {"loss": self.distillation(input, logits, label_loss), "output": logits}
-
-
-def distil(
-    student: nn.Module,
-    teachers: Sequence[nn.Module],
-    *,
-    temperature: float = 4.0,
-    label_weight: float = 0.0,
-    **options: Any,
-) -> DistillationTask:
-    """Return a timm task that trains ``student`` on the teachers' mean logits.
-
-    Args:
-        student: the model to train. The average of the teachers is a good start.
-        teachers: classifiers of any architecture with the student's classes. They are copied.
-        temperature: divides the student's and the teachers' logits. At 1, the teachers'
-            probabilities are little more than the labels.
-        label_weight: the share of the loss that comes from the labels. At 0 none are needed.
-        **options: those of timm's ``ClassificationTask``, such as ``criterion``.
-    """
-    copies = [copy.deepcopy(unwrap_model(teacher)) for teacher in teachers]
-    return DistillationTask(
-        student, LogitDistillation(student, copies, temperature, label_weight), **options
-    )

@@ -1,6 +1,7 @@
 """What an ensemble adds on one layer of a classifier: a diversity loss, or member classifiers."""
 
 from collections.abc import Sequence
+from statistics import fmean
 
 import torch
 import torch.nn.functional as F
@@ -41,6 +42,8 @@ class LayerDiversity(nn.Module):
         super().__init__()
         self.kind, self.relative = settings.diversity, settings.diversity_scaling == "relative"
         self.adversaries = diversity.Adversaries(sizes) if self.kind == "adversarial" else None
+        # A regressor's unit rows can all align, which makes this loss d² times the activation loss.
+        self.unit = fmean(sizes) ** 2 if self.adversaries else 1.0
 
     def forward(self, members: Sequence[Tensor], logits: Tensor) -> Tensor:
         """Return the plain loss, a mean over images, of ``(batch, width, positions)`` members."""
@@ -66,4 +69,4 @@ class LayerDiversity(nn.Module):
         # Both are quartic in the activations. The gain puts them in units of logits, whatever the
         # backbone's scale, and the logarithm bounds the pull on large ones. A plain logarithm,
         # without the 1, would pull harder as a member fades, and kill it.
-        return loss.sign() * (gain**2 * loss.abs()).log1p()
+        return loss.sign() * (gain**2 * loss.abs() / self.unit).log1p()

@@ -47,7 +47,7 @@ def wrap(model: Model, members: int | Literal["auto"] = "auto", **settings: Any)
 
 def _as_stock(model: nn.Module) -> nn.Module:
     taps.remove_hooks(model)
-    for keyword in KEYWORDS:  # timm's Hub export replays the keywords of create_model
+    for keyword in (*KEYWORDS, "linear_probe"):  # which timm's Hub export would replay
         getattr(model, "_model_args", {}).pop(keyword, None)
     return model
 
@@ -66,7 +66,12 @@ def _check_branch(model: nn.Module, index: int, branch: nn.Module) -> None:
 
 
 def extract_branch(model: nn.Module, index: int = 0) -> nn.Module:
-    """Return a copy of one branch of a TreeNet as a stock timm model."""
+    """Return a copy of one branch of a TreeNet as a stock timm model.
+
+    Args:
+        model: the TreeNet.
+        index: the branch, from 0.
+    """
     head = head_of(model)
     if not 0 <= index <= len(head.branches):
         raise ValueError(f"index must be from 0 to {len(head.branches)}, got {index}")
@@ -82,7 +87,11 @@ def extract_branch(model: nn.Module, index: int = 0) -> nn.Module:
 
 
 def fold(model: nn.Module) -> nn.Module:
-    """Return a copy of the ensemble as the stock timm class, with the same output."""
+    """Return a copy of the ensemble as the stock timm class, with the same output.
+
+    Args:
+        model: an ensemble, which may be inside DDP or compiled. It is not changed.
+    """
     if reason := head_of(model).settings.why_not_foldable:
         raise ValueError(reason)
     return extract_branch(model)

@@ -52,6 +52,7 @@ class EnsembleHead(nn.Module):
         self.request: Request | None = None
         self.reading: Reading | None = None
         self.warned = False
+        self.awaits_probe = False  # which `ensemble-plugins run` gives it
         self.register_state_dict_post_hook(_note_settings)
         self.branches = Branches()
         if settings.branch_after and settings.members > 1:
@@ -81,6 +82,8 @@ class EnsembleHead(nn.Module):
         self.settings = replace(settings, teachers=None)  # or a copy of the model would copy them
         widths = self.teachers.widths if self.teachers else settings.teacher_widths
         self.projections = Projections(self.width, widths)
+        self.had_teachers = bool(self.teachers)  # whose unlabelled images then count for nothing
+        self.teachers = self.teachers if widths else None
 
     def _last_sizes(self) -> list[int]:
         if self.branches:
@@ -175,7 +178,12 @@ def _ask(model: nn.Module, images: Tensor, *, for_loss: bool) -> Any:
 
 
 def member_outputs(model: nn.Module, images: Tensor) -> MemberOutputs:
-    """Run an ensemble once, and return its logits and those of each slice or branch."""
+    """Run an ensemble once, and return its logits and those of each slice or branch.
+
+    Args:
+        model: an ensemble, which may be inside DDP or compiled.
+        images: a normalised batch.
+    """
     return MemberOutputs(*_ask(model, images, for_loss=False))
 
 

@@ -79,12 +79,12 @@ def by_image(outputs: Any, batch: int) -> Any:
 def by_member(outputs: Any) -> Any:
     """Undo ``by_image``. The replicas' means are weighted by their numbers of images."""
 
-    def joined(value: Tensor) -> Tensor:
+    def restored(value: Tensor) -> Tensor:
         if value.ndim == 1:
             return value.mean()
         return value.transpose(0, 1).contiguous() if value.ndim == 3 else value
 
-    return tree_map_only(Tensor, joined, outputs)
+    return tree_map_only(Tensor, restored, outputs)
 
 
 def slices(settings: Settings, width: int) -> list[slice]:

@@ -56,7 +56,8 @@ class Settings:
         window_side: a window's side, as a fraction of the map's.
         window_weight: the weight of the windows' loss.
         teachers: frozen networks whose vectors the model learns to predict: timm names,
-            checkpoints, exports, modules, or a ``Teachers``. They run on each batch.
+            checkpoints, exports, modules, or a ``Teachers``. Unless that is fitted, they run on
+            each batch.
         teacher_weight: the weight of that loss.
         teacher_steps: the number of batches over which that weight falls to 0. Give about 80% of
             your training's. By default it stays constant, which hurts if a teacher is weak.
@@ -85,7 +86,7 @@ class Settings:
     window_weight: float = 1.0
     teachers: Any = None
     teacher_weight: float = 8.0
-    teacher_steps: int | None = None
+    teacher_steps: float | None = None
     teacher_widths: Sequence[int] = ()
     redraw: bool | None = None
 
@@ -103,7 +104,7 @@ class Settings:
         check_choice("branch_init", self.branch_init, ("perturbed", "random", "copy"))
         check_weight("diversity_weight", self.weight_of_diversity)
         if self.teacher_steps is not None:
-            check_count("teacher_steps", self.teacher_steps)
+            check_weight("teacher_steps", self.teacher_steps)
         weights = "ensemble_weight", "supervision_weight", "window_weight", "teacher_weight"
         for name in ("overlap", *weights, "temperature", "window_side"):
             check_weight(name, getattr(self, name))

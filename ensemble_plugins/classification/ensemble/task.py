@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from timm.loss import LabelSmoothingCrossEntropy
 from timm.task import ClassificationTask
 from torch import Tensor, nn
 
@@ -16,7 +17,8 @@ from ensemble_plugins.classification.ensemble.head import (
 from ensemble_plugins.classification.ensemble.members import Terms
 from ensemble_plugins.classification.ensemble.settings import Settings
 from ensemble_plugins.core import objectives
-from ensemble_plugins.teachers.projections import fading, teacher_loss
+from ensemble_plugins.teachers.fade import Fade
+from ensemble_plugins.teachers.projections import teacher_loss
 
 STATE_VERSION = 1
 _PREFIX = "ensemble."
@@ -41,10 +43,9 @@ def _objective(
     if settings.bagging:
         if sample_ids is None:
             raise ValueError(
-                "bagging must know which image is which: pass sample_ids to the task, or train "
-                "with `ensemble-plugins train`"
+                "bagging must know which image is which: pass the task sample_ids, from Indexed"
             )
-        drawn = objectives.bootstrap_counts(sample_ids, settings.members)
+        drawn = objectives.bootstrap_counts(sample_ids.to(members.device), settings.members)
         counts, total = drawn if counts is None else counts * drawn, None
     loss = objectives.member_loss(criterion, members, target, counts, total)
     if terms.votes is not None:
@@ -83,22 +84,36 @@ def _label_losses(
     return {"loss": loss, "members": objective.detach(), "diversity": diversity}
 
 
-def ensemble_losses(
+def _with_soft_labels(criterion: Any) -> Any:
+    """timm's smoothed loss takes only class numbers. torch's is the same formula."""
+    if isinstance(criterion, LabelSmoothingCrossEntropy):
+        return nn.CrossEntropyLoss(label_smoothing=criterion.smoothing)
+    return criterion
+
+
+def _losses(
     model: nn.Module,
     criterion: objectives.Criterion,
     images: Tensor,
     target: Tensor,
-    sample_ids: Tensor | None = None,
-    teacher_vectors: Sequence[Tensor] | None = None,
-    strength: float = 1.0,
+    sample_ids: Tensor | None,
+    teacher_vectors: Sequence[Tensor] | None,
+    strength: float,
 ) -> dict[str, Tensor]:
     head, terms = head_of(model), run_for_terms(model, images)
-    labelled = terms
-    if terms.projected and not (known := objectives.is_labelled(target)).all():
+    labelled, is_fitted = terms, bool(head.teachers and head.teachers.committee)
+    if head.teachers and is_fitted and teacher_vectors is None:
+        teacher_vectors, target = head.teachers.targets(images, target, sample_ids)
+        criterion = _with_soft_labels(criterion)
+    elif (
+        (terms.projected or head.had_teachers)
+        and not is_fitted
+        and not (known := objectives.is_labelled(target)).all()
+    ):
         if not known.any():  # every weight must still get a gradient
             known, criterion = ~known, lambda logits, _: 0 * logits.sum()
         labelled, target = terms.of_images(known), target[known].clamp(min=0)
-        sample_ids = None if sample_ids is None else sample_ids[known]
+        sample_ids = None if sample_ids is None else sample_ids.to(known.device)[known]
     losses = _label_losses(head, labelled, criterion, target, sample_ids)
     if terms.projected:
         if teacher_vectors is None and head.teachers is None:
@@ -114,20 +129,25 @@ def ensemble_losses(
 
 
 class EnsembleTask(ClassificationTask):
-    """timm's ``ClassificationTask`` for an ensemble, with the same arguments.
+    """timm's ``ClassificationTask`` for an ensemble.
 
     The criterion (cross-entropy by default) is applied to each member, so mixup, smoothing and
     BCE carry over. The result has ``loss``, the logits in ``output``, and for logging the members'
     loss in ``members`` and the unweighted diversity loss in ``diversity``. With teachers,
     their unweighted loss is in ``teachers``.
+
+    Args:
+        model: an ensemble, from ``wrap`` or ``timm.create_model("ensemble_<name>")``.
+        *args: those of timm's task: ``criterion``, ``criterion_kwargs`` and ``device``.
+        **kwargs: the same, by name. The device is the model's by default.
     """
 
     def __init__(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
-        fades_over = head_of(model).settings.teacher_steps
+        fade = Fade(head_of(model).settings.teacher_steps)
         if len(args) < 3:
             kwargs.setdefault("device", next(model.parameters()).device)
         super().__init__(model, *args, **kwargs)
-        self.teacher_steps, self.steps = fades_over, 0
+        self.fade = fade
 
     def forward(
         self,
@@ -138,17 +158,21 @@ class EnsembleTask(ClassificationTask):
     ) -> dict[str, Tensor]:
         """With teachers, a label of -1 marks an unlabelled image.
 
-        Only bagging needs ``sample_ids``, a fixed number for each image. Only a model with
-        ``teacher_widths`` needs ``teacher_vectors``.
+        ``sample_ids`` are those of ``Indexed``. Bagging needs them, and fitted teachers then need
+        not run. Only a model with ``teacher_widths`` needs ``teacher_vectors``.
         """
-        extras = sample_ids, teacher_vectors, fading(self.steps, self.teacher_steps)
-        if self.teacher_steps is not None and self.trainable_module.training:
-            self.steps += 1
-        return ensemble_losses(self.trainable_module, self.criterion, input, target, *extras)
+        model = self.trainable_module
+        if head_of(model).awaits_probe:
+            raise ValueError(
+                "linear_probe=True is for timm's train.py under `ensemble-plugins run`: "
+                "in a loop of your own, drop it and call linear_probe(model, loader)"
+            )
+        extras = sample_ids, teacher_vectors, self.fade.take_step(model.training)
+        return _losses(model, self.criterion, input, target, *extras)
 
     def get_task_state(self, module: nn.Module | None = None, ema: bool = False) -> dict[str, Any]:
         head = head_of(self.get_eval_model(module, ema))
-        steps = {"steps": self.steps} if self.steps else {}
+        steps = {"steps": self.fade.step} if self.fade.step else {}
         return {"format_version": STATE_VERSION, "ensemble": head.state_dict(), **steps}
 
     def get_checkpoint_state(self, ema: bool = False, **kwargs: Any) -> dict[str, Any]:
@@ -169,7 +193,7 @@ class EnsembleTask(ClassificationTask):
         strict: bool = True,
     ) -> None:
         task_state = task_state or self.get_task_state(ema=ema)  # a stock checkpoint has none
-        self.steps = task_state.get("steps", 0)
+        self.fade.step = task_state.get("steps", 0)
         super().load_checkpoint_state(
             {**ensemble_weights(task_state), **state_dict}, None, ema, strict
         )

@@ -10,20 +10,23 @@ from torch import nn
 
 from ensemble_plugins.classification.ensemble.folding import wrap
 from ensemble_plugins.classification.ensemble.settings import KEYWORDS
-from ensemble_plugins.classification.host import cifar_models  # noqa: F401 - registers them
+from ensemble_plugins.classification.host import cifar_models
 
 PREFIX = "ensemble_"
+CIFAR_MODELS = tuple(cifar_models.default_cfgs)
 default_cfgs: dict[str, DefaultCfg] = {}  # register_model looks for this name
 
 
 def _entrypoint(name: str) -> Callable[..., nn.Module]:
     def create(pretrained: bool = False, **kwargs: Any) -> nn.Module:
         settings = {key: kwargs.pop(key) for key in KEYWORDS if key in kwargs}
+        probes = kwargs.pop("linear_probe", False)
         settings.setdefault("branch_init", "perturbed" if pretrained else "random")
         model = model_entrypoint(name)(pretrained=pretrained, **kwargs)
         if model.pretrained_cfg.get("architecture") == PREFIX + name:
             model.pretrained_cfg["architecture"] = name
-        return wrap(model, **settings)
+        wrap(model, **settings).ensemble.awaits_probe = bool(probes)
+        return model
 
     create.__name__ = PREFIX + name
     return create

@@ -19,8 +19,7 @@ from ensemble_plugins.detection.acf import pictures, shapes
 from ensemble_plugins.detection.acf.channels import CHANNELS, FACE, WINDOW, ChannelSampler
 from ensemble_plugins.detection.acf.detector import ACFDetector
 from ensemble_plugins.detection.acf.loss import cell_scores
-from ensemble_plugins.engine.workdir.files import PICTURES, SOFTWARE, is_ours
-from ensemble_plugins.io.atomic import staged
+from ensemble_plugins.io.plots import PICTURES, save_plot
 
 _MOST_FACES = 1000
 
@@ -119,10 +118,5 @@ class ACFInspectionHook(Hook):
             "heat_maps": pictures.heat_maps(examples, detector.bbox_head.side),
         }
         for name, figure in figures.items():
-            if (path := Path(runner.work_dir, PICTURES, f"{name}.png")).exists() and not is_ours(
-                path
-            ):
+            if not save_plot(figure, path := Path(runner.work_dir, PICTURES, f"{name}.png")):
                 warnings.warn(f"{path} may be yours, so it is not drawn again", stacklevel=1)
-                continue
-            with staged(path) as scratch:
-                figure.savefig(scratch, dpi=110, metadata={"Software": SOFTWARE})

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ensemble_plugins.detection.acf.channels import FACE
-from ensemble_plugins.engine.deploy.pictures import new_plot
+from ensemble_plugins.io.plots import new_plot
 
 
 def _sheet(count: int, columns: int, inches: float, title: str) -> tuple[Figure, list[Axes]]:

@@ -14,10 +14,10 @@ from mmdet.datasets import BaseDetDataset
 from ensemble_plugins.core.checks import check_choice
 from ensemble_plugins.detection.data.checks import check_placed, require_boxes
 from ensemble_plugins.detection.data.records import boxes_of, records_of, wanted_of
-from ensemble_plugins.engine.data.images import SPLITS
 from ensemble_plugins.io.faces.fddb import bounding_boxes
 from ensemble_plugins.io.images import Levels, check_levels, image_size, read_image
 
+SPLITS = ("trainval", "train", "val", "test", "all")
 _THIN = 32  # an image whose sides differ more is tried before training, as it may scale to nothing
 
 

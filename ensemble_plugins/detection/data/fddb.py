@@ -21,7 +21,8 @@ FOLDS = {
 class FDDBDataset(SplitDataset):
     """FDDB as distributed. Folds 1-7 are for training, 8 for validation and 9-10 for testing.
 
-    A face's box is the tightest around its ellipse, cut at the image's edge.
+    A face's box is the tightest around its ellipse, cut at the image's edge. It takes
+    ``data_root``, ``split``, and the arguments of mmdet's data sets.
     """
 
     METAINFO: ClassVar = {"classes": ("face",), "palette": [(0, 255, 0)]}

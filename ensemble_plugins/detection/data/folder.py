@@ -8,7 +8,7 @@ from mmdet.registry import DATASETS
 from ensemble_plugins.detection.data.dataset import SplitDataset
 from ensemble_plugins.io.boxes.folders import read_box_folder, split_of
 from ensemble_plugins.io.boxes.records import checked_size
-from ensemble_plugins.io.images import such_as
+from ensemble_plugins.io.images import with_examples
 
 
 @DATASETS.register_module()
@@ -48,6 +48,8 @@ class CocoFolderDataset(SplitDataset):
             width, height = checked_size(image.path, image.stated_size, image.source)
             record = {"img_id": number, "img_path": str(image.path), "instances": instances}
             records.append({**record, "width": width, "height": height})
-        self.skipped = folder.skipped + ([such_as("boxes with no area", flat)] if flat else [])
+        self.skipped = folder.skipped + (
+            [with_examples("boxes with no area", flat)] if flat else []
+        )
         self.sources = [image.source for image in images]
         return records

@@ -13,12 +13,11 @@ from ensemble_plugins.io.images import image_size
 
 @DATASETS.register_module()
 class WIDERFaceTextDataset(SplitDataset):
-    """WIDER FACE as distributed.
+    """WIDER FACE as distributed. Its validation set tests, and a tenth of the rest validates.
 
-    Its validation set is the test split, and a tenth of its training set is the validation split.
-
-    Faces that are marked invalid, or have a side under ``min_size`` pixels, are ignored: finding
-    one is neither a hit nor a mistake.
+    Args:
+        min_size: faces with a shorter side, like invalid ones, are neither hits nor mistakes.
+        **kwargs: ``data_root``, ``split``, and those of mmdet's data sets.
     """
 
     METAINFO: ClassVar = {"classes": ("face",), "palette": [(0, 255, 0)]}

@@ -48,28 +48,28 @@ def _convolutions(layer: nn.Module) -> Any:
 
 @MODELS.register_module()
 class GridRetinaHead(GridHead, RetinaHead):
-    """``RetinaHead`` with grid loss."""
+    """``RetinaHead`` with its own arguments, and ``grid``, a dict of grid loss's settings."""
 
     classifier_name = "retina_cls"
 
 
 @MODELS.register_module()
 class GridFCOSHead(GridHead, FCOSHead):
-    """``FCOSHead`` with grid loss."""
+    """``FCOSHead`` with its own arguments, and ``grid``, a dict of grid loss's settings."""
 
     classifier_name = "conv_cls"
 
 
 @MODELS.register_module()
 class GridATSSHead(GridHead, ATSSHead):
-    """``ATSSHead`` with grid loss."""
+    """``ATSSHead`` with its own arguments, and ``grid``, a dict of grid loss's settings."""
 
     classifier_name = "atss_cls"
 
 
 @MODELS.register_module()
 class GridRTMDetHead(GridHead, RTMDetSepBNHead):
-    """``RTMDetSepBNHead``, the head of every RTMDet config, with grid loss."""
+    """``RTMDetSepBNHead`` with its own arguments, and ``grid``, a dict of grid loss's settings."""
 
     classifier_name = "rtm_cls"
 

@@ -136,8 +136,9 @@ class PartTemplates(nn.Module):
 class GridDetector(SingleStageDetector):
     """Any single-stage detector with a neck, trained beside :class:`PartTemplates`.
 
-    ``parts`` holds their keywords. They read the finest map that the neck reads, and export drops
-    them.
+    Args:
+        parts: their keywords. They read the finest map that the neck reads, and export drops them.
+        **kwargs: those of ``SingleStageDetector``.
     """
 
     def __init__(self, *args: Any, parts: dict[str, Any] | None = None, **kwargs: Any) -> None:

@@ -4,9 +4,9 @@ from mmdet.registry import HOOKS
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
+from ensemble_plugins.core.memory_format import channels_last
 from ensemble_plugins.detection.host import mmcv_ops
 from ensemble_plugins.detection.host.compiled_ops import is_mmcv_op
-from ensemble_plugins.engine.runner.memory_format import channels_last
 
 
 @HOOKS.register_module()

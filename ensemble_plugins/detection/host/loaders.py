@@ -4,7 +4,7 @@ from typing import Any
 
 from mmengine.runner import CheckpointLoader
 
-from ensemble_plugins.engine.checkpoints.mmengine_loader import load_with_second_try, local_loader
+from ensemble_plugins.mmengine_patches.mmengine_loader import load_with_second_try, local_loader
 
 # Schemes are tried in falling order of their text, so the bracket puts this one after the others.
 _RUNNER_NAMES = r"(?!\w+://).*(epoch|iter)_\d+\.pth$"

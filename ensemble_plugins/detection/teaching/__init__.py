@@ -1,1 +1,21 @@
 """Knowledge distillation for detectors, from frozen backbones and from trained detectors."""
+
+from ensemble_plugins.detection.teaching.config import (
+    PROJECTIONS,
+    TRACE_KEYS,
+    WHOLE_SIZE,
+    is_taught,
+    student_of,
+    taught,
+)
+from ensemble_plugins.detection.teaching.maps import detector_teacher
+
+__all__ = [
+    "PROJECTIONS",
+    "TRACE_KEYS",
+    "WHOLE_SIZE",
+    "detector_teacher",
+    "is_taught",
+    "student_of",
+    "taught",
+]

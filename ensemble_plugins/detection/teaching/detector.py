@@ -20,9 +20,9 @@ from ensemble_plugins.detection.teaching.config import PROJECTIONS, WHOLE_SIZE
 from ensemble_plugins.detection.teaching.maps import PatchMaps, in_rgb, load_maps, rgb_normalisation
 from ensemble_plugins.detection.teaching.trial import Trial
 from ensemble_plugins.detection.teaching.whole_images import WholeImages
+from ensemble_plugins.teachers.fade import Fade
 from ensemble_plugins.teachers.frozen import Teachers
 from ensemble_plugins.teachers.loading import Source
-from ensemble_plugins.teachers.projections import fading
 from ensemble_plugins.teachers.teacher import Teacher
 
 _PROBE = 1, 3, 320, 320  # the image that shows how wide each map is. SSD takes no smaller one
@@ -103,16 +103,6 @@ class TaughtDetector(BaseDetector):
                 if whole_size and isinstance(teacher.network, PatchMaps):
                     self.wholes[number] = WholeImages(teacher, whole_size)
 
-    @property
-    def seconds_once(self) -> float:
-        """What the teachers have spent on the first sight of images, for the time that is left."""
-        return sum(each.seconds for each in self.wholes.values())
-
-    @property
-    def seconds_once_each(self) -> float:
-        """The same for one image, for the run's forecast."""
-        return sum(each.seconds / max(1, len(each.maps)) for each in self.wholes.values())
-
     @torch.no_grad()
     def _projections(self, teachers: Teachers) -> nn.ModuleList:
         images = torch.zeros(_PROBE)
@@ -122,8 +112,8 @@ class TaughtDetector(BaseDetector):
         targets = [self._targets(teacher, images) for teacher in teachers.teachers]
         return nn.ModuleList(
             nn.ModuleList(
-                nn.Conv2d(pupil.shape[1], teacher.network.nearest(maps, pupil).shape[1], 1)
-                for pupil in teacher.network.pupils(*own)
+                nn.Conv2d(each.shape[1], teacher.network.nearest(maps, each).shape[1], 1)
+                for each in teacher.network.student_maps(*own)
             )
             for teacher, maps in zip(teachers.teachers, targets, strict=True)
         )
@@ -146,7 +136,7 @@ class TaughtDetector(BaseDetector):
         first = (outputs[part][0] for part in parts)
         return result, [[maps] if isinstance(maps, Tensor) else maps for maps in first]
 
-    def _lesson(
+    def _maps_of(
         self, number: int, images: Tensor, samples: list[Any], least: int
     ) -> tuple[list[int], list[Tensor], Tensor]:
         """Return the rows that a teacher teaches, its maps of them, and where those count."""
@@ -174,7 +164,7 @@ class TaughtDetector(BaseDetector):
     def _try(self, number: int, images: Tensor, samples: list[Any], own: Any, least: int) -> None:
         """Add a batch to a teacher's trial, and after the last one note the teacher's share."""
         assert self.teachers is not None
-        rows, maps, _ = self._lesson(number, images, samples, least)
+        rows, maps, _ = self._maps_of(number, images, samples, least)
         trial = self.trials.setdefault(number, Trial())
         trial.add(maps, [each[rows] for each in own], [samples[n] for n in rows], images.shape[2:])
         if trial.batches == self.trial_steps:
@@ -184,27 +174,27 @@ class TaughtDetector(BaseDetector):
     def _strengths(self) -> list[float]:
         """Return the factor on each teacher's loss at the present step."""
         assert self.teachers is not None
-        progress, left = _progress(), 1.0
-        if self.fade is not None and progress:
-            left = fading(progress["iter"], self.fade * progress["max_iters"])
+        progress, fade = _progress(), Fade()
+        if progress:
+            fade.follow(self.fade, progress["iter"], progress["max_iters"])
         return [
             1.0
             if teacher.network.knows_boxes
-            else left * progress.get(_SHARE.format(number), not self._is_on_trial(number))
+            else fade.strength * progress.get(_SHARE.format(number), not self._is_on_trial(number))
             for number, teacher in enumerate(self.teachers.teachers)
         ]
 
     def _distil(self, images: Tensor, samples: list[Any], own: list[Any], least: int) -> Tensor:
         assert self.teachers is not None
         terms = []
-        staff = zip(self.teachers.teachers, self.projections, self._strengths(), strict=True)
-        for number, (teacher, layers, strength) in enumerate(staff):
+        trios = zip(self.teachers.teachers, self.projections, self._strengths(), strict=True)
+        for number, (teacher, layers, strength) in enumerate(trios):
             if not strength:  # DDP needs a gradient for every weight
                 terms.append(0 * torch.stack([each.sum() for each in layers.parameters()]).sum())
                 continue
-            rows, maps, shown = self._lesson(number, images, samples, least)
-            pairs = zip(layers, teacher.network.pupils(*own), strict=True)
-            predictions = [layer(pupil[rows]) for layer, pupil in pairs]
+            rows, maps, shown = self._maps_of(number, images, samples, least)
+            pairs = zip(layers, teacher.network.student_maps(*own), strict=True)
+            predictions = [layer(each[rows]) for layer, each in pairs]
             boxes = [get_box_tensor(samples[row].gt_instances.bboxes) for row in rows]
             terms.append(strength * teacher.network.loss(predictions, maps, shown, boxes))
         return torch.stack(terms).mean()

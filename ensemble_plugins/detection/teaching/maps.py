@@ -1,17 +1,12 @@
 """Teachers that give feature maps, and the loss by which a student's maps learn from each kind."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ensemble_plugins.detection.export.stock import stock_detector
-from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
-from ensemble_plugins.engine.checkpoints.load_from import start_file
-from ensemble_plugins.io.formats import job_of
 from ensemble_plugins.teachers.loading import Source, load_teacher
 from ensemble_plugins.teachers.projections import standardised, teacher_loss
 from ensemble_plugins.teachers.teacher import Teacher
@@ -63,7 +58,7 @@ class TeacherMaps(nn.Module):
     knows_boxes: bool
     """A teacher that does not would keep its student from placing them, so its loss fades."""
 
-    def pupils(self, backbone: Sequence[Tensor], neck: Sequence[Tensor]) -> Sequence[Tensor]:
+    def student_maps(self, backbone: Sequence[Tensor], neck: Sequence[Tensor]) -> Sequence[Tensor]:
         """Return those of the student's maps that learn from this teacher."""
         raise NotImplementedError
 
@@ -75,8 +70,8 @@ class TeacherMaps(nn.Module):
         raise NotImplementedError
 
     @staticmethod
-    def nearest(maps: Sequence[Tensor], pupil: Tensor) -> Tensor:
-        return min(maps, key=lambda each: abs(each.shape[3] - pupil.shape[3]))
+    def nearest(maps: Sequence[Tensor], own: Tensor) -> Tensor:
+        return min(maps, key=lambda each: abs(each.shape[3] - own.shape[3]))
 
     def loss(
         self,
@@ -128,7 +123,7 @@ class PatchMaps(TeacherMaps):
             images, indices=1, norm=self.norm, intermediates_only=True
         )
 
-    def pupils(self, backbone: Sequence[Tensor], neck: Sequence[Tensor]) -> Sequence[Tensor]:
+    def student_maps(self, backbone: Sequence[Tensor], neck: Sequence[Tensor]) -> Sequence[Tensor]:
         return [standardised(each, floor=0.01) for each in backbone[-2:]]
 
     def distance(self, predicted: Tensor, target: Tensor, objects: Tensor) -> Tensor:
@@ -149,7 +144,7 @@ class NeckMaps(TeacherMaps):
     def forward(self, images: Tensor) -> list[Tensor]:
         return list(self.detector.extract_feat(in_rgb(images, self.detector.data_preprocessor)))
 
-    def pupils(self, backbone: Sequence[Tensor], neck: Sequence[Tensor]) -> Sequence[Tensor]:
+    def student_maps(self, backbone: Sequence[Tensor], neck: Sequence[Tensor]) -> Sequence[Tensor]:
         return neck
 
     def distance(self, predicted: Tensor, target: Tensor, objects: Tensor) -> Tensor:
@@ -158,24 +153,17 @@ class NeckMaps(TeacherMaps):
         return 1 - F.cosine_similarity(ours, theirs, dim=0, eps=1e-4).mean()
 
 
-def detector_at(source: str) -> Checkpoint | None:
-    """Return the checkpoint of a teacher that is a trained detector, or an export of one."""
-    if (path := start_file(source)).is_file():
-        checkpoint = Checkpoint.read(path)
-        if job_of(checkpoint.content, checkpoint.config) == "detection":
-            return checkpoint
-    return None
+def detector_teacher(detector: Any, name: str) -> Teacher:
+    if not hasattr(detector, "backbone"):
+        raise ValueError(f"{name} has no backbone, so it cannot teach: give another detector")
+    normalisation = rgb_normalisation(detector.data_preprocessor)
+    return Teacher(NeckMaps(detector), normalisation, name=name, gives_maps=True)
 
 
 def load_maps(source: Source) -> Teacher:
     """Return a teacher whose network is a :class:`TeacherMaps`."""
-    if isinstance(source, str | Path) and (checkpoint := detector_at(str(source))):
-        detector = stock_detector(checkpoint)
-        if not hasattr(detector, "backbone"):
-            raise ValueError(f"{source} has no backbone, so it cannot teach: give another detector")
-        normalisation = rgb_normalisation(detector.data_preprocessor)
-        return Teacher(NeckMaps(detector), normalisation, name=str(source))
-    teacher = load_teacher(source, _ANY_SIDE)
+    if (teacher := load_teacher(source, _ANY_SIDE, of_maps=True)).gives_maps:
+        return teacher
     if not hasattr(teacher.network, "forward_intermediates"):
         raise ValueError(
             f"{teacher.name} gives no feature map, so it cannot teach a detector: give a trained "

@@ -13,6 +13,8 @@ from torch import Tensor
 from torchvision.ops import box_iou, roi_align
 
 from ensemble_plugins.io.progress import say
+from ensemble_plugins.teachers.committee import Examples, fit_committee
+from ensemble_plugins.teachers.projections import standardised
 
 _LEADS = 0.05, 0.15  # in accuracy: up to the first a teacher has no weight, and from the second all
 _MOST_VIEWS, _MOST_BOXES = 256, 32  # the second is for each view
@@ -38,17 +40,17 @@ def _pooled(maps: Sequence[Tensor], boxes: Sequence[Tensor], size: Sequence[int]
     return torch.cat(means, 1).flatten(1).float().cpu()
 
 
-def _accuracy(vectors: Tensor, labels: Tensor, folds: Tensor) -> float:
-    """Return a linear classifier's accuracy on the folds that it left out, every class alike."""
-    from sklearn.linear_model import RidgeClassifier
-    from sklearn.metrics import balanced_accuracy_score
-    from sklearn.model_selection import PredefinedSplit, cross_val_predict
-
-    vectors = vectors.nan_to_num(0, 0, 0)  # the first steps in float16 may overflow
-    vectors = F.normalize((vectors - vectors.mean(0)) / (vectors.std(0) + 1e-3))
-    ridge, split = RidgeClassifier(class_weight="balanced"), PredefinedSplit(folds.numpy())
-    predicted = cross_val_predict(ridge, vectors.numpy(), labels.numpy(), cv=split)
-    return float(balanced_accuracy_score(labels.numpy(), predicted))
+def _accuracies(vectors: Sequence[Tensor], labels: Tensor, folds: Tensor) -> list[float]:
+    """Judge the teacher and the student as a classifier's are, on each fold in turn."""
+    # The first steps in float16 may overflow.
+    vectors = [standardised(each.nan_to_num(0, 0, 0)) for each in vectors]
+    (classes, labels), right = labels.unique(return_inverse=True), np.zeros(2)
+    for held in (folds == fold for fold in folds.unique()):
+        parts = (Examples([each[rows] for each in vectors], labels[rows]) for rows in (~held, held))
+        with torch.autocast("cpu", enabled=False):
+            committee = fit_committee(next(parts), next(parts), len(classes), [False], weighs=False)
+        right += np.array(committee.accuracies[:2]) * held.sum().item()
+    return (right / len(labels)).tolist()
 
 
 class Trial:
@@ -93,8 +95,8 @@ class Trial:
                 is_scored, classes = is_scored | own, classes + 1
         if classes < 2:
             return []
-        labels, folds = labels[is_scored], folds[is_scored]
-        return [_accuracy(own[is_scored], labels, folds) for own in (teacher, student)]
+        vectors = teacher[is_scored], student[is_scored]
+        return _accuracies(vectors, labels[is_scored], folds[is_scored])
 
     def verdict(self, name: str) -> float:
         """Return the share of its weight that the teacher keeps, the same in every process."""

@@ -1,6 +1,5 @@
 """A teacher's map of each whole image, made once and then cut to every augmented view of it."""
 
-import time
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +59,7 @@ class WholeImages:
     def __init__(self, teacher: Teacher, side: int) -> None:
         self.teacher, self.side = teacher, side
         self.maps: dict[str, Tensor] = {}
-        self.bytes, self.seconds = 0, 0.0
+        self.bytes = 0
 
     def __deepcopy__(self, memo: dict[int, object]) -> "WholeImages":
         return self  # a moving average of the student needs none of its own
@@ -74,7 +73,6 @@ class WholeImages:
     @torch.no_grad()
     def _whole(self, sample: Any, device: torch.device) -> Tensor:
         if (path := sample.img_path) not in self.maps:
-            started = time.monotonic()
             image = read_image(Path(path), sample.get("levels"), self.side)
             steps = self.side / max(image.size) / _SIDE_STEP
             width, height = (_SIDE_STEP * max(1, round(steps * side)) for side in image.size)
@@ -82,7 +80,6 @@ class WholeImages:
             (maps,) = self.teacher.network.to(device)(self.teacher.adapt(pixels, _UNSCALED))
             self.maps[path] = maps.to("cpu", torch.bfloat16)
             self.bytes += self.maps[path].nbytes
-            self.seconds += time.monotonic() - started
         return self.maps[path].to(device, non_blocking=True).float()
 
     def recall(self, samples: list[Any], images: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,7 @@ from ensemble_plugins.io.boxes.records import (
     stated_size,
     turned,
 )
-from ensemble_plugins.io.images import require_folder, require_images, such_as
+from ensemble_plugins.io.images import require_folder, require_images, with_examples
 from ensemble_plugins.io.rows import read_text
 from ensemble_plugins.io.split_names import part_named
 
@@ -161,5 +161,5 @@ def read_coco_folder(root: Path) -> BoxFolder:
                     "keep one file for each of train, val and test, and move the others away"
                 )
     if others:
-        folder.skipped.append(such_as("annotation files that only repeat the others", others))
+        folder.skipped.append(with_examples("annotation files that only repeat the others", others))
     return folder

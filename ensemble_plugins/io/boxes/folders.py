@@ -11,7 +11,8 @@ from ensemble_plugins.io.boxes.voc import read_voc
 from ensemble_plugins.io.boxes.yolo import YAML, label_files, read_yolo
 from ensemble_plugins.io.copies import are_copies
 from ensemble_plugins.io.cuts import content_groups, held_out_groups
-from ensemble_plugins.io.images import file_identity, require_folder, such_as
+from ensemble_plugins.io.images import file_identity, require_folder, with_examples
+from ensemble_plugins.io.once import once
 from ensemble_plugins.io.signatures import signatures_of
 from ensemble_plugins.io.spelling import one_spelling
 
@@ -57,7 +58,7 @@ def _keep_apart(folder: BoxFolder) -> None:
             folder.skipped.append(f"the part {name}, which repeats the training images")
             continue
         if shared := [image.path for key, image in images.items() if key in taken]:
-            folder.skipped.append(such_as(f"images of {name} that are also held out", shared))
+            folder.skipped.append(with_examples(f"images of {name} that are also held out", shared))
         if kept := [image for key, image in images.items() if key not in taken]:
             folder.parts[name] = kept
         taken.update(images)
@@ -76,6 +77,10 @@ def _spell_alike(folder: BoxFolder, source: Path) -> None:
 
 def read_box_folder(source: Path, kind: str | None = None) -> BoxFolder:
     """Read a COCO, Pascal VOC or YOLO folder, or the folder of one of YOLO's YAML files."""
+    return once((BoxFolder, source, kind), lambda: _read_box_folder(source, kind))
+
+
+def _read_box_folder(source: Path, kind: str | None) -> BoxFolder:
     if kind not in (None, *FORMATS):
         raise ValueError(f"unknown format {kind!r}: choose from {', '.join(FORMATS)}")
     is_yaml = source.suffix.lower() in YAML and source.is_file()

@@ -15,7 +15,7 @@ from ensemble_plugins.io.boxes.records import (
     stated_size,
     turned,
 )
-from ensemble_plugins.io.images import is_image, such_as
+from ensemble_plugins.io.images import is_image, with_examples
 from ensemble_plugins.io.rows import read_rows
 from ensemble_plugins.io.split_names import part_named
 
@@ -107,9 +107,9 @@ def _read_images(root: Path, files: list[Path], skipped: list[str]) -> list[BoxI
             f"{root} holds no Pascal VOC annotation{seen}: export as VOC, COCO or YOLO"
         )
     if others:
-        skipped.append(such_as("XML files that are not Pascal VOC annotations", others))
+        skipped.append(with_examples("XML files that are not Pascal VOC annotations", others))
     if unlabelled := set(photos) - images.keys():
-        skipped.append(such_as("images with no XML file", unlabelled))
+        skipped.append(with_examples("images with no XML file", unlabelled))
     return list(images.values())
 
 
@@ -159,7 +159,7 @@ def read_voc(root: Path, files: list[Path]) -> BoxFolder:
         placed = {image.path for image in parts["train"] + parts["val"]}
         parts["train"] += [image for image in parts.pop("trainval", []) if image.path not in placed]
         if unlisted := [image.source for image in images if image.path not in listed]:
-            skipped.append(such_as("XML files that no list under ImageSets names", unlisted))
+            skipped.append(with_examples("XML files that no list under ImageSets names", unlisted))
     else:
         for image in images:
             parts[part_of(image.path, root)].append(image)

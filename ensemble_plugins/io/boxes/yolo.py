@@ -14,7 +14,7 @@ from ensemble_plugins.io.boxes.records import (
     list_files,
     part_of,
 )
-from ensemble_plugins.io.images import image_size, is_image, such_as
+from ensemble_plugins.io.images import image_size, is_image, with_examples
 from ensemble_plugins.io.rows import Row, read_rows, read_text
 from ensemble_plugins.io.split_names import part_named
 
@@ -254,12 +254,12 @@ def read_yolo(root: Path, files: list[Path]) -> BoxFolder:
         parts[part].append(image)
     read = {image.path for part in parts.values() for image in part}
     if left := labels.keys() - read:
-        skipped.append(such_as("images in no part, or in a part with no labels", left))
+        skipped.append(with_examples("images in no part, or in a part with no labels", left))
     folders = {label.parent for label in owners}
     texts = {each for each in files if each.parent in folders and each.suffix.lower() == ".txt"}
     texts -= {label for found in labels.values() for label in found}
     if texts := {each for each in texts if each.name.lower() not in _CLASS_FILES}:
-        skipped.append(such_as("text files with no image", texts))
+        skipped.append(with_examples("text files with no image", texts))
     if not classes:
         used = [int(o.name) for part in parts.values() for image in part for o in image.objects]
         classes = list(map(str, range(1 + max(used, default=0))))

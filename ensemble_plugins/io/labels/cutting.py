@@ -104,6 +104,8 @@ def choose_split(parts: Parts, split: str, cut_test: Cut, cut_validation: Cut) -
 
 def unlabelled_for(samples: list[Sample], parts: Parts, unlabelled: list[Sample]) -> list[Path]:
     """Return the unlabelled images, except those in a group that another split holds."""
+    if not unlabelled:
+        return []
     paths = {sample.path for sample in samples}
     others = {s.group for part in parts.values() for s in part if s.group and s.path not in paths}
     return [sample.path for sample in unlabelled if sample.group not in others]
@@ -111,4 +113,4 @@ def unlabelled_for(samples: list[Sample], parts: Parts, unlabelled: list[Sample]
 
 def without(samples: list[Sample], paths: Collection[str]) -> list[Sample]:
     unwanted = set(map(Path, paths))
-    return [sample for sample in samples if sample.path not in unwanted]
+    return [sample for sample in samples if not unwanted or sample.path not in unwanted]

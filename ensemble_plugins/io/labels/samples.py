@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from ensemble_plugins.io.images import file_identity, find_images, is_hidden, such_as
+from ensemble_plugins.io.images import file_identity, find_images, is_hidden, with_examples
 from ensemble_plugins.io.labels.entries import Entry
 from ensemble_plugins.io.labels.label_sets import MultiLabel, with_labels
 from ensemble_plugins.io.labels.lists import read_list
@@ -93,7 +93,7 @@ def read_samples(sources: Mapping[str, Path], reading: Reading) -> Parts:
             )
     samples = [sample for own in parts.values() for sample in own]
     if junk := [sample.path for sample in samples if sample.camera and tidy(sample.label) == JUNK]:
-        reading.skipped.append(such_as(f"junk, whose identity is {JUNK}", junk))
+        reading.skipped.append(with_examples(f"junk, whose identity is {JUNK}", junk))
         parts = {name: [s for s in own if tidy(s.label) != JUNK] for name, own in parts.items()}
     if reading.multi_label is True or any(sample.labels is not None for sample in samples):
         parts = {name: [s.with_labels(s.names) for s in own] for name, own in parts.items()}
@@ -137,7 +137,7 @@ def _read_listed(sources: Mapping[str, Path], reading: Reading) -> Parts:
         else:
             (reading.unlabelled if part == "train" else reading.unscored).append(sample)
     if unscored := [sample.path for sample in reading.unscored]:
-        reading.skipped.append(such_as("held-out images with no label", unscored))
+        reading.skipped.append(with_examples("held-out images with no label", unscored))
     if any(entry.labels is not None for entry in entries):  # an image has a row for each label
         parts = {part: [*dict.fromkeys(own)] for part, own in parts.items()}
     return parts
@@ -156,16 +156,16 @@ def _read_folders(root: Path, reading: Reading) -> list[Sample]:
         told = {}
     elif len({*folders.values()}) == 1:
         if odd := folders.keys() - told.keys():
-            skipped.append(such_as("images whose names give no identity and camera", odd))
+            skipped.append(with_examples("images whose names give no identity and camera", odd))
         return [Sample(path, label, camera=camera) for path, (label, camera) in told.items()]
     cameras = {path: camera for path, (_, camera) in told.items()}
     if loose := [path for path, names in folders.items() if not names]:
-        skipped.append(such_as("images in no class's folder", loose))
+        skipped.append(with_examples("images in no class's folder", loose))
     leaves = {names for names in folders.values() if names}
     tops = {names[0] for names in leaves}
     entries = (path for path in sorted(root.iterdir()) if not is_hidden(path.name))
     if empty := [path for path in entries if path.is_dir() and path.name not in tops]:
-        skipped.append(such_as("folders with no image to read", empty))
+        skipped.append(with_examples("folders with no image to read", empty))
     if reading.classes is None and len(leaves) > len(tops):
         inner = any(part_named(names[-1]) for names in leaves if names[1:])
         raise ValueError(
@@ -218,5 +218,5 @@ def each_file_once(
             )
     if repeated:
         paths = [samples[number].path for number in repeated]
-        skipped.append(such_as("further ways to an image that is already counted", paths))
+        skipped.append(with_examples("further ways to an image that is already counted", paths))
     return [sample for number, sample in enumerate(samples) if number not in repeated]

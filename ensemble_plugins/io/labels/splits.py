@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ensemble_plugins.io.images import holds_images, is_hidden, is_image, such_as
+from ensemble_plugins.io.images import holds_images, is_hidden, is_image, with_examples
 from ensemble_plugins.io.labels.label_sets import MultiLabel
 from ensemble_plugins.io.labels.lists import has_labels
 from ensemble_plugins.io.labels.reidentification import names_identities
@@ -283,5 +283,5 @@ def read_parts(
     if unlabelled is not None:
         unlabelled += spare
     elif spare:
-        skipped.append(such_as("rows with no label", [sample.path for sample in spare]))
+        skipped.append(with_examples("rows with no label", [sample.path for sample in spare]))
     return parts

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from ensemble_plugins.core.checks import check_choice, check_weight
 from ensemble_plugins.retrieval.losses.base import reduced
 from ensemble_plugins.retrieval.losses.boosted import BoostedLoss
-from ensemble_plugins.retrieval.losses.diversity import DIVERSITY_LOSSES
+from ensemble_plugins.retrieval.losses.diversity import DIVERSITY_LOSSES, AdversarialLoss
 from ensemble_plugins.retrieval.network.embedder import find_embedder
 
-DEFAULT_DIVERSITY_WEIGHTS = {"activation": 0.02, "adversarial": 0.02, "none": 0.0}
+DEFAULT_DIVERSITY_WEIGHTS = {"activation": 0.02, "adversarial": 0.01, "none": 0.0}
 
 
 class BIERLoss(BoostedLoss):
@@ -24,7 +24,8 @@ class BIERLoss(BoostedLoss):
         base_loss: a PML loss, by default multi-similarity.
         diversity: ``"activation"``, ``"adversarial"`` or ``"none"``.
         diversity_weight: the paper's λ_div: the diversity loss's weight, relative to the loss of
-            one member. It is 0.02 by default.
+            one member. By default it is 0.02, or 0.01 for the adversarial loss, whose value -L
+            counts as -log(1 + L).
         **kwargs: those of ``BoostedLoss``.
     """
 
@@ -49,12 +50,15 @@ class BIERLoss(BoostedLoss):
         losses = super().compute_loss(*arguments)
         if self.diversity is not None:
             value = self.diversity.compute_loss(*arguments)["loss"]["losses"]
+            if isinstance(self.diversity, AdversarialLoss):
+                # It grows a hundredfold as the regressors learn, and would drown the base loss.
+                value = -(-value).log1p()
             # The members' losses are summed, so the balance holds for any number of them.
             losses["diversity"] = reduced(len(self.sizes) * self.diversity_weight * value)
             self._latest = value.detach()
         return losses
 
-    def _terms(self, total: Tensor) -> dict[str, Tensor]:
+    def terms(self, total: Tensor) -> dict[str, Tensor]:
         """Split the last call's result into the members' loss and the unweighted diversity loss."""
         value = torch.zeros_like(total) if self._latest is None else self._latest
         members = total.detach() - len(self.sizes) * self.diversity_weight * value

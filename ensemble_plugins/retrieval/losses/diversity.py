@@ -68,7 +68,12 @@ class DiversityLoss(CompositeLoss):
 
 
 class ActivationLoss(DiversityLoss):
-    """The mean over pairs of members of ‖x_m‖² · ‖x_n‖² / (d_m · d_n)."""
+    """The mean over pairs of members of ‖x_m‖² · ‖x_n‖² / (d_m · d_n).
+
+    Args:
+        embedder: the ``BIEREmbedder``, on whose raw activations it acts.
+        sizes: or the members' widths, to act on the tensor that it is called with.
+    """
 
     def of_members(self, members: Sequence[Tensor]) -> Tensor:
         return activation_loss(members)
@@ -78,6 +83,10 @@ class AdversarialLoss(DiversityLoss):
     """Regressors learn to predict one member from another, and the members learn to stop them.
 
     The regressors are this loss's parameters: give them to an optimiser.
+
+    Args:
+        embedder: the ``BIEREmbedder``, on whose raw activations it acts.
+        sizes: or the members' widths, to act on the tensor that it is called with.
     """
 
     def __init__(

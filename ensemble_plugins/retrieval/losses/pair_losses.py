@@ -45,7 +45,10 @@ class _SimilarityPairLoss(GenericPairLoss):
 class BinomialDevianceLoss(_SimilarityPairLoss):
     """softplus(-z), with z = ``scale`` · (s - ``threshold``) · c for a pair of similarity s.
 
-    c is 1 for a positive pair and -``negative_cost`` for a negative one.
+    Args:
+        scale: the slope for positive pairs.
+        threshold: the similarity that separates the two kinds of pair.
+        negative_cost: c is 1 for a positive pair, and minus this for a negative one.
     """
 
     def __init__(
@@ -66,7 +69,11 @@ class BinomialDevianceLoss(_SimilarityPairLoss):
 
 
 class SquaredContrastiveLoss(_SimilarityPairLoss):
-    """(s - 1)² for a positive pair of similarity s, and max(0, s - ``margin``) for a negative."""
+    """(s - 1)² for a positive pair of similarity s, and max(0, s - ``margin``) for a negative.
+
+    Args:
+        margin: the similarity below which a negative pair costs nothing.
+    """
 
     def __init__(self, margin: float = 0.5, **kwargs: Any) -> None:
         super().__init__(**kwargs)

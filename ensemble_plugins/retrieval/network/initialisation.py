@@ -74,7 +74,14 @@ def whiten(embedder: nn.Module, features: Tensor, labels: Tensor | None = None) 
 def diversify(
     embedder: nn.Module, features: Tensor, diversity: str = "activation", steps: int = 100
 ) -> None:
-    """Start the embedder as BIER does: minimise a diversity loss alone, on fixed features."""
+    """Start the embedder as BIER does: minimise a diversity loss alone, on fixed features.
+
+    Args:
+        embedder: a ``BIEREmbedder``, which is changed in place.
+        features: the trunk's output, ``(images, in_features)``.
+        diversity: ``"activation"`` or ``"adversarial"``.
+        steps: the number of Adam steps.
+    """
     check_choice("diversity", diversity, DIVERSITY_LOSSES)
     check_count("steps", steps)
     embedder = find_embedder(embedder)

@@ -83,6 +83,8 @@ class MultiDepthTrunk(nn.Module):
         image_size: a side, or a height and a width, if the backbone cannot take its default.
         probe_layouts: find each layer's channels and class token from a trial image. ``False``
             takes them to lie where they do in the backbone's output, as release 0.2 did.
+        dropped_blocks: how many of its last blocks to take out of the backbone, in place. They
+            are the most particular to its pretraining, so dropping two often embeds better.
     """
 
     def __init__(
@@ -92,11 +94,14 @@ class MultiDepthTrunk(nn.Module):
         pooling: str = "auto",
         image_size: Size | None = None,
         probe_layouts: bool = True,
+        dropped_blocks: int = 0,
     ) -> None:
         super().__init__()
         check_choice("pooling", pooling, ("auto", "stock"))
         if not hasattr(backbone, "forward_head") or backbone.num_classes:
             raise ValueError("the backbone must be a timm model, created with num_classes=0")
+        shorten(backbone, dropped_blocks, image_size)
+        self.dropped_blocks = dropped_blocks
         self.backbone, self.layers = backbone, _layer_names(backbone, depths)
         self.pooling = pooling
         self.register_state_dict_post_hook(_note_settings)
@@ -168,6 +173,8 @@ class MultiDepthTrunk(nn.Module):
 def _note_settings(trunk: Any, _state: Any, _prefix: str, metadata: dict[str, Any]) -> None:
     """Let a bare state dict be exported, without changing its keys."""
     metadata["ensemble_plugins"] = {"depths": list(trunk.layers), "pooling": trunk.pooling}
+    if trunk.dropped_blocks:
+        metadata["ensemble_plugins"]["dropped_blocks"] = trunk.dropped_blocks
 
 
 def _positions(values: Tensor, layout: Layout) -> int:

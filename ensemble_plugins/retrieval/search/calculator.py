@@ -17,6 +17,10 @@ class RecallCalculator(host.AccuracyCalculator):
 
     By default it leaves the clustering metrics out, and keeps only as many neighbours as the
     metrics need. The stock default keeps all of them.
+
+    Args:
+        ks: the values of K.
+        **kwargs: those of ``AccuracyCalculator``.
     """
 
     def __init__(self, ks: Sequence[int] = (1, 2, 4, 8), **kwargs: Any) -> None:

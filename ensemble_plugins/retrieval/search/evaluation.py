@@ -119,6 +119,8 @@ def evaluate(
             ``gallery_cameras``.
         sizes: the members' widths. Adds ``memberN_recall@K`` and ``member_correlation``.
         device: where the search runs, by default that of ``embeddings``.
+        ks: the values of K.
+        gallery: the vectors to search, which need ``gallery_labels``.
     """
     check_counts("ks", ks)
     if (gallery is None) != (gallery_labels is None):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from timm.task import TrainingTask
 
 from ensemble_plugins import distil
-from ensemble_plugins.classification.runner.model import TimmClassifier
+from ensemble_plugins.app.jobs.classification.model import TimmClassifier
 
 
 def create(name="test_resnet", classes=5, **options):

@@ -18,8 +18,10 @@ SHORT = "--batch-size 8 --epochs 1 --warmup-epochs 0 --lr 0.05 --output out"
 
 @pytest.fixture
 def train(cli, python, tmp_path, write_classes):
-    for split in ("train", "validation"):
-        write_classes(tmp_path / "data" / split)
+    for path in sorted(write_classes(tmp_path / "all", images=12).rglob("*.png")):
+        folder = Path("data", "train" if int(path.stem) < 6 else "validation", path.parent.name)
+        folder.mkdir(parents=True, exist_ok=True)
+        path.rename(folder / path.name)
 
     def run(name, flags):
         arguments = f"{DATA} {SHORT} --experiment {name} {flags}".split()
@@ -74,3 +76,12 @@ def test_a_teacher_reaches_the_weights_and_stays_out_of_the_checkpoint(python, t
     assert taught["task_state"]["steps"] == 3
     arguments = f"{DATA} --model test_resnet --checkpoint out/taught/last.pth.tar".split()
     assert '"top1"' in python(CHECKOUT / "validate.py", *arguments).stdout
+
+
+def test_the_linear_probe_comes_from_the_model_kwargs(train):
+    flags = "--model ensemble_test_resnet --lr 1e-12 --mixup 0.2 --model-ema"
+    probed, plain = (
+        train(f"run{on}", f"{flags} --model-kwargs linear_probe={on}") for on in (1, 0)
+    )
+    assert probed["metric"] > plain["metric"] + 30
+    torch.testing.assert_close(*(probed[k]["fc.weight"] for k in ("state_dict", "state_dict_ema")))

@@ -12,11 +12,11 @@ from mmdet.utils import register_all_modules
 from mmengine.runner import Runner
 from PIL import Image
 
+from ensemble_plugins.app.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.app.engine.config.loading import load_config
 from ensemble_plugins.cli import main
 from ensemble_plugins.detection.acf.batches import FaceWindows
 from ensemble_plugins.detection.acf.mining import HardNegativeMiningHook
-from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
-from ensemble_plugins.engine.config.loading import load_config
 from ensemble_plugins.io.faces.aflw import read_aflw
 
 DEMO = "detection/acf_demo"

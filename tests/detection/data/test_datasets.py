@@ -192,7 +192,7 @@ def test_the_same_faces_give_the_same_recall_as_widerface_and_as_cofw(cli, demo_
     write_cofw("cofw.mat", images, np.vstack([boxes, boxes[:1]]), [*(8 + large), 8])
     options = "test_cfg.shares=[]", "test_cfg.widerface=wider", "test_cfg.cofw=cofw.mat"
     options += ("test_cfg.fppi=1",)
-    report = cli.json("test", "detection/demo", run / "final.pth", "--cfg-options", *options)
+    report = cli.json("test", "detection/grid_demo", run / "final.pth", "--cfg-options", *options)
     assert report["occlusion/widerface/heavy"] == report["occlusion/cofw/heavy"] > 0
     assert report["occlusion/cofw/other"] < 1
 

@@ -7,17 +7,18 @@ from pathlib import Path
 import pytest
 from mmengine import Config
 
+from ensemble_plugins.app.engine.checkpoints.checkpoint import Checkpoint, config_text
+from ensemble_plugins.app.engine.config.editing import overridden
+from ensemble_plugins.app.engine.config.loading import load_config
+from ensemble_plugins.app.engine.data.checks import check_data
+from ensemble_plugins.app.engine.data.contents import Contents
+from ensemble_plugins.app.engine.data.leaks import remove_leaks, unseen
+from ensemble_plugins.app.engine.data.selection import in_scope
+from ensemble_plugins.app.engine.data.splits import Part, Splits
+from ensemble_plugins.app.jobs.detection.job import DetectionJob
 from ensemble_plugins.detection import CocoFolderDataset
-from ensemble_plugins.detection.runner.job import JOB
-from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint, config_text
-from ensemble_plugins.engine.config.editing import overridden
-from ensemble_plugins.engine.config.loading import load_config
-from ensemble_plugins.engine.data.checks import check_data
-from ensemble_plugins.engine.data.contents import Contents
-from ensemble_plugins.engine.data.leaks import kept_apart, unseen
-from ensemble_plugins.engine.data.selection import in_scope
-from ensemble_plugins.engine.data.splits import Part, Splits
 
+JOB = DetectionJob()
 SCOPE = Config({"default_scope": "mmdet"})
 
 
@@ -78,7 +79,7 @@ def test_copies_leave_the_training_of_mmdets_own_data_sets(write, tmp_path):
         for part in ("train", "test")
     )
     repeated = {"dataset": {"type": "RepeatDataset", "times": 2, "dataset": train}}
-    splits = kept_apart(JOB, SCOPE, Splits(repeated, None, Part({"dataset": test}, None)))
+    splits = remove_leaks(JOB, SCOPE, Splits(repeated, None, Part({"dataset": test}, None)))
     with in_scope(SCOPE):
         assert [path.stem for path in Contents(splits.train).paths] == ["0", "2", "4"]
     assert unseen(SCOPE, splits.test, splits.trained_on, "it") == splits.test

@@ -63,7 +63,7 @@ def test_recall_on_a_worked_example():
 def test_the_report_uses_the_metrics_threshold_and_occluders_cost_recall(cli, demo_run):
     run = demo_run("detection")
     options = "--cfg-options", "test_cfg.shares=[0.4,1]"
-    report = cli.json("test", "detection/demo", run / "final.pth", *options)
+    report = cli.json("test", "detection/grid_demo", run / "final.pth", *options)
     trained = json.loads((run / "metrics.json").read_text())
     assert report["occlusion/covered0"] == report["tpr@0.1fppi"]
     assert report["occlusion/covered40"] == trained["occlusion/covered40"]

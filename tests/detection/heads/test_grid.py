@@ -6,10 +6,11 @@ import torch
 from mmengine import Config
 from mmengine.structures import InstanceData
 
+from ensemble_plugins.app.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.app.jobs.detection.job import DetectionJob
 from ensemble_plugins.detection.heads import STOCK_HEADS
-from ensemble_plugins.detection.runner.job import JOB
-from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 
+JOB = DetectionJob()
 BASES = {
     "GridRetinaHead": "retinanet/retinanet_r50_fpn_1x_coco.py",
     "GridFCOSHead": "fcos/fcos_r50-caffe_fpn_gn-head_1x_coco.py",

@@ -10,14 +10,15 @@ from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 from torch import nn
 
+from ensemble_plugins.app.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.app.engine.config.loading import load_config
+from ensemble_plugins.app.jobs.detection.export.stock import in_mmdet, stock_config
+from ensemble_plugins.app.jobs.detection.job import DetectionJob
 from ensemble_plugins.core.grid import margin_loss
 from ensemble_plugins.detection import BatchOccluders
-from ensemble_plugins.detection.export.stock import in_mmdet, stock_config
 from ensemble_plugins.detection.heads.parts import PartTemplates
-from ensemble_plugins.detection.runner.job import JOB
-from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
-from ensemble_plugins.engine.config.loading import load_config
 
+JOB = DetectionJob()
 BOX = [16.0, 16, 64, 64]
 
 
@@ -31,7 +32,7 @@ def samples_of(*boxes, size=(96, 128)):
 
 
 def detector(*options):
-    config = load_config("detection/demo", ["model.type=GridDetector", *options])
+    config = load_config("detection/grid_demo", ["model.type=GridDetector", *options])
     with in_mmdet():
         return MODELS.build(config.model), config
 

@@ -9,7 +9,7 @@ from mmengine.logging import HistoryBuffer
 from mmengine.runner.checkpoint import CheckpointLoader, load_from_local
 
 import ensemble_plugins.detection  # noqa: F401
-from ensemble_plugins.engine.checkpoints.mmengine_loader import opening_runner_checkpoints
+from ensemble_plugins.mmengine_patches.mmengine_loader import opening_runner_checkpoints
 
 
 def save_as_runner(path):

@@ -11,11 +11,11 @@ from mmdet.testing import demo_mm_inputs
 from mmdet.utils import register_all_modules
 from mmengine import MessageHub
 
+from ensemble_plugins.app.engine.config.editing import baseline_of
+from ensemble_plugins.app.engine.config.loading import load_config
+from ensemble_plugins.app.jobs.detection.teachers import set_teachers
 from ensemble_plugins.detection import TaughtDetector
-from ensemble_plugins.detection.runner.teachers import set_teachers
 from ensemble_plugins.detection.teaching.maps import NeckMaps, PatchMaps, load_maps
-from ensemble_plugins.engine.config.editing import baseline_of
-from ensemble_plugins.engine.config.loading import load_config
 
 CAFFE = {"mean": [103.5, 116.3, 123.7], "std": [1, 2, 3], "bgr_to_rgb": False}
 
@@ -23,7 +23,7 @@ CAFFE = {"mean": [103.5, 116.3, 123.7], "std": [1, 2, 3], "bgr_to_rgb": False}
 @pytest.fixture
 def student():
     register_all_modules()
-    model = baseline_of(load_config("detection/demo")).model
+    model = baseline_of(load_config("detection/grid_demo")).model
     model.data_preprocessor.batch_augments = None
     return model
 

@@ -6,10 +6,10 @@ import torch
 from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 
+from ensemble_plugins.app.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.app.engine.runner.hooks.saving import ResumableHook
 from ensemble_plugins.detection.teaching import detector, trial
 from ensemble_plugins.detection.teaching.trial import Trial
-from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
-from ensemble_plugins.engine.runner.hooks.saving import ResumableHook
 from ensemble_plugins.teachers.teacher import Teacher
 
 
@@ -76,7 +76,7 @@ def train(cli, monkeypatch):
     def run(folder, *flags, call=cli, taught=True):
         teacher = ("teachers=test_vit", "model.trial_steps=2") if taught else ()
         more = "--device", "cpu", "--work-dir", folder, *flags
-        return call("train", "detection/demo", *more, "--cfg-options", *options, *teacher)
+        return call("train", "detection/grid_demo", *more, "--cfg-options", *options, *teacher)
 
     return run
 

@@ -10,13 +10,13 @@ from mmdet.registry import TRANSFORMS
 from mmdet.utils import register_all_modules
 from PIL import Image
 
+from ensemble_plugins.app.engine.config.editing import baseline_of
+from ensemble_plugins.app.engine.config.loading import load_config
+from ensemble_plugins.app.jobs.detection.teachers import set_teachers, trace_views
 from ensemble_plugins.detection import TaughtDetector
 from ensemble_plugins.detection.data.dataset import load_image
-from ensemble_plugins.detection.runner.teachers import set_teachers, trace_views
 from ensemble_plugins.detection.teaching.config import TRACE_KEYS
 from ensemble_plugins.detection.teaching.whole_images import WholeImages, is_traced
-from ensemble_plugins.engine.config.editing import baseline_of
-from ensemble_plugins.engine.config.loading import load_config
 from ensemble_plugins.teachers.teacher import Teacher
 
 RESIZE = {"type": "Resize", "scale": (192, 192), "keep_ratio": True}
@@ -88,7 +88,7 @@ def test_a_step_that_leaves_no_record_is_found_out(view, step):
 )
 def test_a_teacher_sees_an_image_once_or_else_each_batch(view, monkeypatch, keys, room, expected):
     monkeypatch.setattr("ensemble_plugins.detection.teaching.whole_images._MOST_BYTES", room)
-    student = baseline_of(load_config("detection/demo")).model
+    student = baseline_of(load_config("detection/grid_demo")).model
     taught, seen = TaughtDetector(student, [timm.create_model("test_resnet")], whole_size=96), []
     taught.teachers.teachers[0].network.register_forward_pre_hook(lambda _, x: seen.extend(x))
     for _ in range(3):

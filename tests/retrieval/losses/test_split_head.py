@@ -10,8 +10,8 @@ from pytorch_metric_learning import miners, trainers
 from torch import nn
 
 import ensemble_plugins
+from ensemble_plugins.app.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.core.split_head import draw_order
-from ensemble_plugins.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.retrieval import BIEREmbedder, SplitHeadLoss, evaluate, whiten
 
 DEFAULT = "retrieval/ensemble_resnet18"
@@ -105,7 +105,7 @@ def test_a_catalogue_of_single_photos_trains_and_a_vast_one_needs_no_classifier(
 ):
     write_classes(Path("data"), classes=16, images=1)
     for most, has_classifier in (20_000, True), (3, False):
-        monkeypatch.setattr("ensemble_plugins.retrieval.runner.model._MOST_CLASSES", most)
+        monkeypatch.setattr("ensemble_plugins.app.jobs.retrieval.model._MOST_CLASSES", most)
         with pytest.warns(UserWarning, match="has one photo"):
             metrics = ensemble_plugins.train(
                 DEFAULT, data="data", work_dir=f"run{most}", cfg_options=TINY

@@ -3,8 +3,8 @@ import timm
 import torch
 import torch.nn.functional as F
 
+from ensemble_plugins.app.jobs.retrieval.prefix import FrozenPrefix
 from ensemble_plugins.retrieval import BIEREmbedder, BIERLoss, MultiDepthTrunk
-from ensemble_plugins.retrieval.network.prefix import FrozenPrefix
 from ensemble_plugins.retrieval.network.trunk import shorten
 
 BACKBONES = {

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
 from sklearn.metrics import average_precision_score
 
+from ensemble_plugins.app.jobs.retrieval.metric import RetrievalMetric
 from ensemble_plugins.retrieval import RecallCalculator, evaluate
-from ensemble_plugins.retrieval.runner.metric import RetrievalMetric
 from ensemble_plugins.retrieval.search import ranking
 
 STOCK = {

@@ -1,0 +1,1 @@
+"""The searchable store of images and their vectors."""

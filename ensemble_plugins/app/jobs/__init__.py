@@ -1,0 +1,1 @@
+"""Classification, retrieval and detection, each as the engine's ``Job``."""

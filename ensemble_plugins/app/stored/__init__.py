@@ -1,0 +1,1 @@
+"""Readers of what earlier releases wrote."""

@@ -1,1 +1,0 @@
-"""The job with which the commands train a detector."""

@@ -1,0 +1,1 @@
+"""The patches to mmengine that both the detection plugin and the commands need."""
