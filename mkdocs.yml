@@ -11,6 +11,7 @@ nav:
       - multi-label.md
       - retrieval.md
       - mmdet.md
+      - choosing.md
       - teachers.md
       - merging.md
       - deploying.md

@@ -14,7 +14,7 @@ from ensemble_plugins.teachers import READERS
 if TYPE_CHECKING:
     from ensemble_plugins.app.api.merge import distil, merge
     from ensemble_plugins.app.api.models import export, load
-    from ensemble_plugins.app.api.runs import compare, train
+    from ensemble_plugins.app.api.runs import compare, suggest, train
     from ensemble_plugins.core.averaging import average
     from ensemble_plugins.core.batches import Indexed
     from ensemble_plugins.core.step_size import find_learning_rate
@@ -32,6 +32,7 @@ __all__ = [
     "find_learning_rate",
     "load",
     "merge",
+    "suggest",
     "train",
 ]
 
@@ -45,6 +46,7 @@ _HOMES = {
     "find_learning_rate": "core.step_size",
     "load": "app.api.models",
     "merge": "app.api.merge",
+    "suggest": "app.api.runs",
     "train": "app.api.runs",
 }
 

@@ -295,3 +295,23 @@ def save_turned():
         picture.transpose(Image.Transpose.ROTATE_90).save(path, exif=exif)
 
     return save
+
+
+@pytest.fixture
+def untrained_candidates(monkeypatch):
+    """Candidates keep their random weights, and `test_convnext` fails to download."""
+    from ensemble_plugins.app.engine import backbones
+
+    def create(name, pretrained, real=backbones.create_network, **options):
+        if pretrained and name == "test_convnext":
+            raise RuntimeError("cannot get pretrained weights")
+        torch.manual_seed(0)
+        return real(name, False, **options)
+
+    monkeypatch.setattr(backbones, "create_network", create)
+
+
+@pytest.fixture
+def any_speed_up(monkeypatch):
+    """A tiny network is no faster in 8 bits, and no test may depend on a time."""
+    monkeypatch.setattr("ensemble_plugins.app.engine.deploy.int8._LEAST_SPEED_UP", 0)

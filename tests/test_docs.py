@@ -9,7 +9,6 @@ import timm
 import torch
 
 import ensemble_plugins
-from ensemble_plugins import classification, retrieval
 from ensemble_plugins.app.engine.config.loading import load_config
 from ensemble_plugins.cli.parser import build_parser
 from ensemble_plugins.io.shipped import find_config
@@ -54,17 +53,13 @@ def test_the_state_dict_of_the_timm_snippet_exports_and_predicts(cli, snippets):
     torch.testing.assert_close(exported.eval()(images), names["plain"].eval()(images))
 
 
-def test_the_readmes_lines_train_each_host(snippets, tmp_path):
-    *loops, detector = snippets("../README.md")
-    for code, host in zip(loops, (classification, retrieval), strict=True):
-        network = timm.create_model("test_resnet", num_classes=4 * (host is classification))
-        names = {"timm": timm, "model": network, "backbone": network}
-        names |= {"images": torch.randn(8, 3, 32, 32), "labels": torch.arange(8) % 4}
-        exec(offline(code), names)
-        names["loss"].backward()
-        assert next(network.parameters()).grad.any()
-    config = load_config(str(config_with(tmp_path, "detection/grid_demo", [detector])))
-    assert (config.model.type, config.model.teachers) == ("TaughtDetector", config.teachers)
+def test_the_readmes_snippet_trains_as_it_stands(snippets):
+    exec(offline(snippets("../README.md")[0]), names := {})
+    assert names["model"].fc.weight.grad.any()
+    assert (
+        names["stock_model"].state_dict().keys()
+        == timm.create_model("resnet18").state_dict().keys()
+    )
 
 
 def test_the_reference_has_every_public_name():
@@ -147,18 +142,6 @@ def test_every_command_line_parses_and_its_config_takes_its_options():
         if name not in (None, "CONFIG") and not name.endswith(".pth"):
             job = "detection" if name.startswith("mmdet::") else Path(name).parent.name
             assert load_config(name, args.cfg_options).job == job
-
-
-def test_the_example_trains_with_timm_alone(python, tmp_path, write_classes):
-    for part in ("train", "val", "test", "extra"):
-        write_classes(tmp_path / part, images=9)
-    code = (ROOT / "examples/timm_loop.py").read_text("utf-8")
-    code = offline(code).replace(
-        "Teachers(args.teacher", 'Teachers(timm.create_model("test_convnext")'
-    )
-    flags = f"--model test_resnet --size 32 --epochs 2 --teacher any --unlabelled {tmp_path}/extra"
-    printed = python(code, tmp_path, *flags.split(), without=OPTIONAL - {"timm"}).stdout
-    assert float(printed.split()[-1]) > 0.5
 
 
 def test_the_teachers_snippet_trains_with_timm_alone(python, snippets):

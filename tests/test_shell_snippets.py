@@ -45,6 +45,7 @@ CLASSIFIER = "train_dataloader.batch_size=8 baseline.choose=None"
 EMBEDDING = "choose=None model.trained_blocks=None train_dataloader.sampler.images=120"
 SHORT = {
     "classification/demo": f"{ONE_EPOCH} baseline.choose=None",
+    "classification/auto": f"model.pretrained=False {ONE_EPOCH} train_dataloader.batch_size=8",
     "classification/ensemble_resnet18": f"{IMAGES} {CLASSIFIER}",
     "retrieval/bier_resnet18": f"{IMAGES} {EMBEDDING}",
     "retrieval/ensemble_resnet18": f"{IMAGES} {EMBEDDING}",
@@ -96,17 +97,18 @@ def slurm(shell):
 
 @scene("pip install")
 def installing(shell):
-    (extra,) = re.findall(r"\[(\w+)]", shell.lines[0][-1])
+    (extra,) = re.findall(r"\[(\w+)]", shell.lines.pop(0)[-1])
     assert extra in metadata("ensemble-plugins").get_all("Provides-Extra")
+    make(shell)
 
 
 @scene("git clone")
 def tutorial(shell):
     """A few made-up images take the place of the download, at the paths that the page names."""
     del shell.lines[0]
-    photo = next(Path(word) for word in shell.lines[-1] if word.endswith(".jpg"))
-    if photo.parts[0] == "bccd":
-        write_boxes(shell, "bccd/BCCD")
+    photo = next(Path(word) for word in shell.lines[-1] if word.endswith((".jpg", "/images")))
+    if photo.parts[0] == "aquarium":
+        write_boxes(shell, "aquarium/dataset/aquarium_pretrain")
     else:
         is_search = "search" in shell.lines[-1]
         data = "groceries/dataset" + "/train/Packages" * is_search
@@ -256,6 +258,23 @@ def taught_classifier(shell):
     Path("more_photos").mkdir()
     Image.effect_noise((32, 32), 50).save("more_photos/a.png")
     assert json.loads(shell.run())["teachers"]["unlabelled_images"] == 1
+
+
+@scene("suggest")
+def choosing(shell):
+    shell.photos("photos")
+    shell.fixture("untrained_candidates")
+    for words in shell.lines:
+        words += "--candidate", "test_resnet:32"
+    assert "accuracy" in json.loads(shell.run())
+
+
+@scene("--int8")
+def eight_bits(shell):
+    shell.fixture("any_speed_up")
+    shell.fixture("small_demos")("classification").rename("photos")
+    shutil.copytree(shell.fixture("demo_run")("classification"), "run")
+    assert json.loads(shell.run())["int8"]["method"]
 
 
 @scene("posters/train.csv")

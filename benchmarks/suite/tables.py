@@ -92,8 +92,8 @@ def _scores(study: Study, runs: Runs) -> list[str]:
     return [*cells, overall] if cells[1:] else cells
 
 
-def _table(study: Study, arms: dict[str, Runs], against: str = "baseline") -> Rows:
-    base = arms[against]
+def _table(study: Study, arms: dict[str, Runs]) -> Rows:
+    base = arms["baseline"]
     sets = _titles(study) + ["Mean"] * (len(study.sets) > 1)
     rows = [["Recipe", "Seeds", *sets, "Gain", "Training", "Inference"]]
     for arm, runs in arms.items():
@@ -147,10 +147,19 @@ def taught(study: Study) -> Rows:
     return scores(study) + _teacher_rows(study, _arms(study)["baseline"])
 
 
-def over_plain(study: Study) -> Rows:
-    """The arms that are judged against a single model with no dropout, and the teachers' scores."""
-    arms = {arm: runs for arm, runs in _arms(study).items() if study.arms[arm].against == "plain"}
-    return _table(study, arms, "plain") + _teacher_rows(study, arms["plain"])
+def reproduced(study: Study) -> Rows:
+    """Each arm's scores and its gain, beside the paper's figures."""
+    arms = _arms(study)
+    rows = [["Method", "Published", "Seeds", *study.measures, "Gain here"]]
+    for arm, runs in arms.items():
+        means = {key: fmean(_by_seed(runs, key)) for key in study.measures.values()}
+        cells = [
+            f"{100 * v:.1f}" if key == study.metric else f"{v:.3f}" for key, v in means.items()
+        ]
+        gain = "" if arm == "baseline" else _gain(study.metric, runs, arms["baseline"])
+        about = study.arms[arm]
+        rows.append([about.title, about.published, str(_seeds(runs)), *cells, gain])
+    return rows
 
 
 def alone(study: Study) -> Rows:
@@ -234,7 +243,7 @@ def published(studies: dict[str, Study]) -> Rows:
 
 def backbones(studies: dict[str, Study]) -> Rows:
     """The default on each of several backbones and sets, beside single models and fixed members."""
-    columns = {"plain": "No dropout", "baseline": "Best dropout", "fixed": "Four fixed members"}
+    columns = {"baseline": "Best dropout", "fixed": "Four fixed members"}
     rows = [["Backbone", "Set", *columns.values(), "The default", "Lead over fixed members"]]
     for study in studies.values():
         for name, title in zip(study.sets, _titles(study), strict=True):
@@ -256,7 +265,7 @@ def beside(studies: dict[str, Study]) -> Rows:
 
 _KINDS: dict[str, Callable[[Study], Rows]] = {
     kind.__name__: kind
-    for kind in (scores, taught, over_plain, alone, headline, gains, measures, rates)
+    for kind in (scores, taught, reproduced, alone, headline, gains, measures, rates)
 }
 _ACROSS_STUDIES = {kind.__name__: kind for kind in (published, backbones, beside)}
 

@@ -15,6 +15,7 @@ from ensemble_plugins.cli.allocator import keep_freed_memory
 from ensemble_plugins.cli.doctor import print_diagnosis
 from ensemble_plugins.cli.scripts import run_script
 from ensemble_plugins.io.atomic import require_unused, to_json
+from ensemble_plugins.io.progress import as_table
 from ensemble_plugins.io.shipped import describe, find_config, shipped_configs
 
 
@@ -27,13 +28,16 @@ def _device(args: Namespace) -> str:
     return device
 
 
+def _keywords(args: Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(args).items() if name != "command"}
+
+
 def _call(function: Callable[..., Any], args: Namespace) -> Any:
     """Call a function of the ``api`` package, with each flag as a keyword."""
     if args.config:
         find_config(args.config)  # a mistyped name need not wait for torch
-    flags = {name: value for name, value in vars(args).items() if name != "command"}
     with _hosts_aside():
-        return function(**flags | {"device": _device(args)})
+        return function(**_keywords(args) | {"device": _device(args)})
 
 
 def _flags(args: Namespace, *names: str) -> dict[str, Any]:
@@ -117,21 +121,31 @@ def compare(args: Namespace) -> None:
     comparison = _call(runs.compare, args)
     from ensemble_plugins.app.engine.reports.comparison import (
         ceiling_lines,
+        latency_lines,
         table_rows,
         tuning_lines,
     )
 
     work_dir = comparison.work_dir
     if _is_first_rank():
-        rows = table_rows(comparison)
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            print("  ".join(map(str.ljust, row, widths)).rstrip())
+        print(as_table(table_rows(comparison)))
         print(
-            *tuning_lines(comparison), *ceiling_lines(comparison), comparison["verdict"], sep="\n"
+            *latency_lines(comparison),
+            *tuning_lines(comparison),
+            *ceiling_lines(comparison),
+            comparison["verdict"],
+            sep="\n",
         )
         print(f"Model: {work_dir / comparison['ensemble']['runs'][0] / 'final.pth'}")
         print(f"Report: {work_dir / 'report.html'}")
+
+
+def suggest(args: Namespace) -> None:
+    found = _call(runs.suggest, args)
+    from ensemble_plugins.app.engine.reports.candidates import candidate_lines
+
+    if _is_first_rank():
+        print(candidate_lines(found), f"Plot: {found.work_dir / 'candidates.png'}", sep="\n")
 
 
 def merge(args: Namespace) -> None:
@@ -144,17 +158,7 @@ def export(args: Namespace) -> None:
     from ensemble_plugins.app.api import models
 
     with _hosts_aside():
-        options = _flags(
-            args,
-            "model",
-            "labels",
-            "multi_label",
-            "model_kwargs",
-            "onnx",
-            "onnx_boxes",
-            "signatures",
-        )
-        description = models.export(args.checkpoint, args.out_dir, **options)
+        description = models.export(**_keywords(args))
     _print_result(description, args.out_dir)
 
 

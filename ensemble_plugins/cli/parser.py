@@ -114,6 +114,19 @@ def _add_models(parser: argparse.ArgumentParser) -> None:
     )
     add("--unlabelled", type=Path, metavar="DIR", help="more images for the teachers to label")
     add("--time", metavar="30m", help="shrink the schedules so that the command takes this long")
+    _add_budget(parser)
+
+
+def _add_budget(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--latency", metavar="5ms", help="the most that the deployed model may take for one image")
+    add(
+        "--candidate",
+        action="append",
+        dest="candidates",
+        metavar="NAME[:SIZE,...]",
+        help="a timm backbone that replaces an `auto` config's list; repeatable",
+    )
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -162,6 +175,14 @@ def build_parser() -> argparse.ArgumentParser:
         "--tune", type=int, metavar="N", help="first give each arm N trials on the validation split"
     )
 
+    suggest = command("suggest", "time and score backbones on your images; train nothing")
+    add = suggest.add_argument
+    add("config", nargs="?", default="classification/auto", help="or retrieval/auto")
+    add("--data", type=Path, required=True, metavar="DIR", help="the data set")
+    add("--work-dir", type=Path, metavar="DIR", help="for the plot (default: under work_dirs/)")
+    _add_config_changes(suggest)
+    _add_budget(suggest)
+
     merge = command("merge", "make one model of several; write final.pth and metrics.json")
     add = merge.add_argument
     add("checkpoints", type=Path, nargs="+", metavar="CHECKPOINT")
@@ -189,6 +210,9 @@ def build_parser() -> argparse.ArgumentParser:
     onnx.add_argument(
         "--onnx-boxes", action="store_true", help="a detector's model.onnx, from image to boxes"
     )
+
+    onnx.add_argument("--int8", action="store_true", help="model.onnx in 8 bits, checked on --data")
+    export.add_argument("--data", type=Path, metavar="DIR", help="labelled images, for --int8")
 
     predict = command("predict", "print each image's labels, boxes or vector")
     predict.add_argument("checkpoint", type=Path, help="a checkpoint, an export or a state dict")

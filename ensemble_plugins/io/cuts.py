@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ensemble_plugins.io.copies import near_copy_groups
+from ensemble_plugins.io.inspection import inspect_images
+from ensemble_plugins.io.remembered import remembered
 
 
 def _draw(part: str, group: str) -> float:
@@ -14,7 +16,9 @@ def _draw(part: str, group: str) -> float:
 
 def content_groups(paths: Sequence[Path]) -> list[str]:
     """Name each image by its content. Near copies get one name."""
-    return [f"{number:016x}" for number in near_copy_groups(paths).tolist()]
+    files = b"".join([b"near copies 1", *(facts.digest for facts in inspect_images(paths))])
+    groups = remembered(files, lambda: near_copy_groups(paths).tobytes())
+    return [f"{number:016x}" for number in memoryview(groups).cast("Q")]
 
 
 def held_out_groups(

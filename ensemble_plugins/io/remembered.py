@@ -1,7 +1,8 @@
 """What the check of each image found, kept in the user's cache folder for later commands."""
 
+import hashlib
 import sqlite3
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
@@ -33,3 +34,11 @@ def remember(facts: Mapping[Path, tuple[str, bytes]]) -> None:
     with suppress(OSError, sqlite3.Error), _database() as database:
         rows = [(bytes(path.absolute()), *row) for path, row in facts.items()]
         database.executemany("INSERT OR REPLACE INTO images VALUES (?, ?, ?)", rows)
+
+
+def remembered(key: bytes, find: Callable[[], bytes]) -> bytes:
+    """Return ``find()``, or what it gave an earlier command. ``key`` is all that decides it."""
+    name = Path(Path.cwd().anchor, hashlib.sha256(key).hexdigest())
+    if (found := recall({name: ""}).get(name)) is None:
+        remember({name: ("", found := find())})
+    return found

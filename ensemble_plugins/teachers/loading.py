@@ -56,6 +56,14 @@ def _stored_by_timm(source: str, name: str, most: Size) -> Teacher:
     return module_teacher(network, name, side)
 
 
+def say_origin(role: str, name: str) -> None:
+    import timm
+
+    config = timm.get_pretrained_cfg(name)
+    origin, licence = config.hf_hub_id or config.url, config.license or "not stated"
+    say(f"{role} {name}: downloaded once from {origin}, licence {licence}", once=True)
+
+
 def _pretrained(name: str, most: Size) -> Teacher:
     import timm
 
@@ -73,8 +81,7 @@ def _pretrained(name: str, most: Size) -> Teacher:
         with torch.device("meta"):
             options["img_size"] = _whole_patches(timm.create_model(name), side)
         side = options["img_size"] or config.input_size[1:]
-    origin, licence = config.hf_hub_id or config.url, config.license or "not stated"
-    say(f"teacher {name}: downloaded once from {origin}, licence {licence}", once=True)
+    say_origin("teacher", name)
     with explaining_download(f"download the teacher {name}", "set teachers=None"):
         network = timm.create_model(name, pretrained=True, num_classes=0, **options)
     return module_teacher(network, name, side)

@@ -85,7 +85,7 @@ def pass_images(
         batches = [b for b in batches if any(r.lacks([known[n][0] for n in b]) for r in readers)]
     scale = repr([normalisation.get(key) for key in ("mean", "std")]).encode()
     loader = DataLoader(data, batch_sampler=batches, generator=torch.Generator(), **options)
-    title = "teacher " + ", ".join(teacher.name for teacher, _ in teachers)
+    title = "vectors of " + ", ".join(teacher.name for teacher, _ in teachers)
     for own, batch in zip(batches, track(loader, title, len(batches)), strict=True):
         images, labels, _ = unpack(batch)
         if not (isinstance(images, Tensor) and images.is_floating_point()):

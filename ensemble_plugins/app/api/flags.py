@@ -56,6 +56,32 @@ def with_time(run: Run, time: str | float | None) -> Run:
     return replace(run, config=overridden(run.config, {"max_seconds": seconds}))
 
 
+def with_latency(run: Run, latency: str | float | None, candidates: Sequence[str] | None) -> Run:
+    """Apply ``--latency`` and ``--candidate``."""
+    config = overridden(run.config, {} if latency is None else {"max_latency": latency})
+    if candidates:
+        if config.model.get("name") != "auto":
+            raise ValueError("--candidate is for a config named auto, and without --model")
+        config.candidates = []
+    for text in [candidates] if isinstance(candidates, str) else candidates or ():
+        if not (found := re.fullmatch(r"([\w.-]+)(?::(\d+(?:,\d+)*))?", text.strip())):
+            raise ValueError(f"--candidate takes a timm name, or NAME:128,160, got {text!r}")
+        sizes = {"sizes": [*map(int, found[2].split(","))]} if found[2] else {}
+        config.candidates.append({"name": found[1], **sizes})
+    return replace(run, config=config)
+
+
+def within_latency(run: Run) -> Run:
+    """Settle what an ``auto`` config leaves open, and hold the model to any ``max_latency``."""
+    if run.config.job == "detection":
+        if run.config.get("max_latency") is not None:
+            raise ValueError("--latency is only for classifiers and embeddings")
+        return run
+    from ensemble_plugins.app.engine.backbones import with_backbone  # which imports timm
+
+    return with_backbone(run)
+
+
 def with_scaled_rate(run: Run) -> Run:
     """Apply ``--auto-scale-lr``. Unless the config says otherwise, its rate suits one rank."""
     scaling = {"base_batch_size": run.config.train_dataloader.get("batch_size", 1)}

@@ -4,6 +4,7 @@ import logging
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,11 @@ from PIL import Image
 
 from ensemble_plugins.app.api.jobs import job_named
 from ensemble_plugins.app.api.sources import Labels, open_checkpoint, open_model
+from ensemble_plugins.app.engine.deploy.onnx_files import FILE, OnnxNetwork
 from ensemble_plugins.app.engine.deploy.predictions import Predictor, is_finite, shortlisted
 from ensemble_plugins.core.checks import check_count
 from ensemble_plugins.io.arrays import pictures_in
+from ensemble_plugins.io.digests import file_digest
 from ensemble_plugins.io.images import Levels, expand_images, read_image, upright_rgb
 from ensemble_plugins.io.progress import track
 
@@ -126,7 +129,8 @@ def load(
 
     Args:
         source: the file or folder. It may also be a folder of timm's ``save_for_hf``, or a name
-            that starts with ``hf-hub:`` or ``local-dir:``.
+            that starts with ``hf-hub:`` or ``local-dir:``. On a CPU, an export of ``--int8`` runs
+            in 8 bits.
         model: for a state dict, the name of its timm model.
         labels: a classifier's classes in order, as a list or as a file with one on each line.
         multi_label: for a state dict, that each output is a label's own sigmoid.
@@ -138,12 +142,22 @@ def load(
     from ensemble_plugins.app.engine.runner.process import restoring_process_state
 
     device = choose_device(device)
+    source = Path(source).parent if Path(source).name == FILE else source
     with restoring_process_state():
         job, opened = open_model(Path(source), model, labels, model_kwargs, multi_label=multi_label)
-        levels = (
-            read_description(opened).get("levels") if isinstance(opened, Path) else opened.levels
+        stored: dict[str, Any] = (
+            read_description(opened) if isinstance(opened, Path) else {"levels": opened.levels}
         )
-        return Model(Path(source), job, job_named(job).predictor(opened, device), levels)
+        onnx = []
+        if isinstance(opened, Path) and stored.get("int8") and device == "cpu":
+            if (
+                not (path := opened / FILE).is_file()
+                or file_digest(path) != stored["int8"]["sha256"]
+            ):
+                raise ValueError(f"{path} is missing, damaged or replaced: export again")
+            onnx.append(OnnxNetwork(path))
+        predictor = job_named(job).predictor(opened, device, *onnx)
+        return Model(Path(source), job, predictor, stored.get("levels"))
 
 
 def export(
@@ -156,6 +170,8 @@ def export(
     model_kwargs: Mapping[str, Any] | None = None,
     onnx: bool = False,
     onnx_boxes: bool = False,
+    int8: bool = False,
+    data: str | Path | None = None,
     signatures: bool = True,
 ) -> dict[str, Any]:
     """Write a model that runs without this package, and return its ``export.json``.
@@ -166,15 +182,18 @@ def export(
         model: for a state dict, as for ``load``. So are the next three keywords.
         onnx: also writes and checks ``model.onnx``.
         onnx_boxes: writes a detector's ``model.onnx``, from an image to its boxes.
+        int8: writes ``model.onnx`` in 8 bits, if that is faster and within a point on ``data``.
+        data: the labelled images on which to choose and check that.
         signatures: with False the weights do not say which images they trained on, so a run that
             starts from them may be scored on those.
     """
     from ensemble_plugins.app.engine.deploy.export import export
     from ensemble_plugins.app.engine.runner.process import restoring_process_state
 
-    logger = logging.getLogger("torch.onnx")
+    if int8 != (data is not None):
+        raise ValueError("--int8 is checked on your images: give it together with --data DIR")
     with restoring_process_state():
-        logger.setLevel(logging.ERROR)
+        logging.getLogger("torch.onnx").setLevel(logging.ERROR)
         trained = open_checkpoint(
             Path(checkpoint), model, labels, model_kwargs, multi_label=multi_label
         )
@@ -185,6 +204,10 @@ def export(
             from ensemble_plugins.app.jobs.detection.export import onnx_boxes as writer
 
             boxes = writer.write_onnx_boxes
-        return export(
-            job, trained, Path(out_dir), onnx=onnx, write_boxes=boxes, signatures=signatures
-        )
+        writers: dict[str, Any] = {"write_boxes": boxes}
+        if data is not None:
+            from ensemble_plugins.app.engine.deploy.int8 import write_int8
+            from ensemble_plugins.app.engine.timm_job import timm_job
+
+            writers["write_int8"] = partial(write_int8, timm_job(job, "--int8"), Path(data))
+        return export(job, trained, Path(out_dir), onnx=onnx, signatures=signatures, **writers)

@@ -85,6 +85,9 @@ def following_training(config: Config, trained: Checkpoint) -> Config:
     config = with_choices(config, trained.config.get("model") or {})
     if "name" in config.model and "name" in trained.config.get("model", {}):  # as --model set it
         config.model.name = trained.config["model"]["name"]
+    for loader in (config.train_dataloader, config.test_dataloader):
+        if loader.dataset.get("size") == "auto" and trained.config:
+            loader.dataset.size = trained.resizing["size"]
     if trained.multi_label:
         config.metric = config.get("metric") or "map"
     read_as_trained(config, trained)

@@ -1,4 +1,4 @@
-"""``train``, ``test`` and ``compare``. Each takes the arguments of its command."""
+"""``train``, ``test``, ``compare`` and ``suggest``. Each takes the arguments of its command."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -30,6 +30,8 @@ def train(
     teachers: Sequence[str | Path] | None = None,
     unlabelled: str | Path | None = None,
     time: str | float | None = None,
+    latency: str | float | None = None,
+    candidates: Sequence[str] | None = None,
     all_data: bool = False,
     seed: int | None = None,
     amp: bool = False,
@@ -53,6 +55,10 @@ def train(
         teachers: timm names, checkpoints or exports, in place of the config's.
         unlabelled: a folder of further images, for the teachers to label.
         time: seconds, or text such as ``"30m"``. The schedule shrinks to end by then.
+        latency: milliseconds, or text such as ``"5ms"``: the most that the model may take for one
+            image. The configs named ``auto`` choose their backbone and size by it.
+        candidates: for them, timm names in place of their list, each perhaps with sizes, as in
+            ``"resnet18.a1_in1k:128,160"``.
         all_data: trains on every labelled image, and tests nothing.
         seed: by default the config's, or 0.
         amp: trains in mixed precision, whatever the config says.
@@ -63,15 +69,18 @@ def train(
     """
     from ensemble_plugins.app.api.flags import (
         resumed_folder,
+        with_latency,
         with_models,
         with_scaled_rate,
         with_time,
+        within_latency,
     )
     from ensemble_plugins.app.api.preparation import new_run
     from ensemble_plugins.app.engine.config.editing import overridden
     from ensemble_plugins.app.engine.reports.run import write_run_report
     from ensemble_plugins.app.engine.timing import budget
     from ensemble_plugins.app.engine.train import train
+    from ensemble_plugins.app.engine.workdir.files import FINAL
 
     if resume and overwrite:
         raise ValueError("resume keeps the earlier run and overwrite replaces it: choose one")
@@ -84,8 +93,10 @@ def train(
         seed = run.config.get("randomness", {}).get("seed", 0) if seed is None else seed
         flags = {name: True for name, given in (("all_data", all_data), ("amp", amp)) if given}
         settings = overridden(run.config, {"randomness": {"seed": seed}, **flags})
-        metrics = train(budget.plan_training(replace(run, config=settings, resume=bool(resume))))
-        write_run_report(run, metrics)
+        run = replace(run, config=settings, resume=bool(resume))
+        run = within_latency(with_latency(run, latency, candidates))
+        metrics = train(budget.plan_training(run))
+        write_run_report(run, metrics, run.work_dir / FINAL)
         return Results(metrics, run.work_dir)
 
 
@@ -130,7 +141,7 @@ def test(
 
             dump, drawn = (Path(path) if path else None for path in (out, show_dir))
             set_test_flags(run.config, dump, show, drawn, wait_time, tta)
-        write_run_report(run, metrics := evaluate_checkpoint(run, trained))
+        write_run_report(run, metrics := evaluate_checkpoint(run, trained), trained.path)
         return Results(metrics, run.work_dir)
 
 
@@ -148,6 +159,8 @@ def compare(
     teachers: Sequence[str | Path] | None = None,
     unlabelled: str | Path | None = None,
     time: str | float | None = None,
+    latency: str | float | None = None,
+    candidates: Sequence[str] | None = None,
     seeds: int = 3,
     split: str = "test",
     tune: int | None = None,
@@ -157,13 +170,13 @@ def compare(
     """Train a config beside its baseline, write the report, and return ``comparison.json``.
 
     Args:
-        config: a shipped config's name, or a file. The keywords up to ``time``, and the last two,
-            are those of ``train``.
+        config: a shipped config's name, or a file. The keywords up to ``candidates``, and the
+            last two, are those of ``train``.
         seeds: how many runs each arm gets.
         split: ``"test"``, or ``"val"`` to leave the test images unread.
         tune: how many trials each arm first gets on the validation split.
     """
-    from ensemble_plugins.app.api.flags import with_models, with_time
+    from ensemble_plugins.app.api.flags import with_latency, with_models, with_time, within_latency
     from ensemble_plugins.app.api.preparation import new_run
     from ensemble_plugins.app.engine.compare.comparison import compare
     from ensemble_plugins.core.checks import check_choice
@@ -173,8 +186,42 @@ def compare(
     reading = classes, columns, images, multi_label
     with new_run(config, suffix, data, work_dir, cfg_options, reading, device, overwrite) as run:
         run = with_time(with_models(run, model, teachers, unlabelled), time)
+        run = within_latency(with_latency(replace(run, resume=True), latency, candidates))
         if run.config.job == "detection":
             from ensemble_plugins.app.jobs.detection.fine_tuning import set_baseline
 
             set_baseline(run.config)
         return Results(compare(run, seeds=seeds, split=split, tune=tune), run.work_dir)
+
+
+def suggest(
+    config: str | Path = "classification/auto",
+    *,
+    data: str | Path,
+    latency: str | float | None = None,
+    candidates: Sequence[str] | None = None,
+    work_dir: str | Path | None = None,
+    cfg_options: Options = (),
+    device: str | None = None,
+    **reading: Any,
+) -> Results:
+    """Time the candidates, score those that fit on the training images, and train nothing.
+
+    Args:
+        config: ``classification/auto`` or ``retrieval/auto``. The keywords are those of ``train``.
+        **reading: its ``classes``, ``columns``, ``images`` and ``multi_label``.
+    """
+    from ensemble_plugins.app.api.flags import with_latency, with_models
+    from ensemble_plugins.app.api.preparation import new_run
+    from ensemble_plugins.app.engine.backbones import rank_backbones
+    from ensemble_plugins.app.engine.reports.candidates import draw_candidates
+
+    flags = tuple(reading.pop(key, None) for key in ("classes", "columns", "images", "multi_label"))
+    if reading:
+        raise TypeError(f"suggest() takes no keyword {min(reading)!r}")
+    with new_run(config, "_suggest", data, work_dir, cfg_options, flags, device, False) as run:
+        found = rank_backbones(
+            with_latency(with_models(run, None, None, None), latency, candidates)
+        )
+        draw_candidates(found, run.work_dir)
+        return Results(found, run.work_dir)

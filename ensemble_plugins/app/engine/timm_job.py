@@ -1,6 +1,8 @@
 """What the jobs share that train a timm network on labelled images."""
 
 from abc import abstractmethod
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,8 +16,10 @@ from ensemble_plugins.app.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.app.engine.checkpoints.own_model import OwnModel
 from ensemble_plugins.app.engine.data.listing import parts_of
 from ensemble_plugins.app.engine.data.selection import with_images_of
+from ensemble_plugins.app.engine.deploy.predictions import Predictor
 from ensemble_plugins.app.engine.job import Job, Loader
 from ensemble_plugins.app.engine.runner.networks import create_network, without_sources
+from ensemble_plugins.io.labels.samples import Sample
 
 
 class TimmJob(Job):
@@ -53,6 +57,25 @@ class TimmJob(Job):
     @abstractmethod
     def as_results(self, vectors: Tensor, logits: Tensor, labels: Tensor) -> list[Any]:
         """Return a teacher's outputs for a batch in the form of the model's ``test_step``."""
+
+    @abstractmethod
+    def frozen_score(self, vectors: Tensor, labels: Tensor) -> tuple[str, float]:
+        """Return the name and the value of a score for a frozen backbone's vectors."""
+
+    @abstractmethod
+    def scorer_of_outputs(
+        self, trained: Checkpoint, samples: list[Sample] | None, exact: Tensor
+    ) -> tuple[str, Callable[[Tensor], float]]:
+        """Return a metric's name, and the function that scores the model's outputs by it.
+
+        Without ``samples`` that did not train, it is the agreement with the ``exact`` outputs.
+        """
+
+    @abstractmethod
+    def predictor(
+        self, source: Checkpoint | Path, device: str, network: nn.Module | None = None
+    ) -> Predictor:
+        """``network`` takes the place of the source's own, between the same steps."""
 
     def given_parts(self, config: Config) -> set[str]:
         dataset = config.train_dataloader.dataset

@@ -22,7 +22,7 @@ from ensemble_plugins.core.ridge import fit_classifier
 Batches = Iterable[Sequence[Any]]
 _DEVIATION = 0.01
 _IMAGES_FOR_STATISTICS = 512
-MOST_IMAGES = 8192
+MOST_IMAGES = 2048
 """A linear probe reads no more than these, or eight for each class."""
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from mmengine import Config
 from mmengine.dist import is_main_process
 
+from ensemble_plugins.app.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.app.engine.compare.arms import arms_of
 from ensemble_plugins.app.engine.compare.runs import Runs
 from ensemble_plugins.app.engine.compare.search import MAX_TRIALS, search, search_ranges
@@ -17,6 +18,7 @@ from ensemble_plugins.app.engine.config.editing import overridden
 from ensemble_plugins.app.engine.config.errors import config_errors
 from ensemble_plugins.app.engine.config.merge_plan import MergePlan
 from ensemble_plugins.app.engine.data.splits import refuse_to_choose_on_test, tested_on_validation
+from ensemble_plugins.app.engine.deploy.latency import latency_of
 from ensemble_plugins.app.engine.learning_rate import is_auto, with_learning_rate
 from ensemble_plugins.app.engine.metrics import headline
 from ensemble_plugins.app.engine.pipeline import prepare
@@ -233,6 +235,13 @@ def compare(run: Run, *, seeds: int, split: str, tune: int | None = None) -> dic
         files.refuse_foreign(run.work_dir / files.COMPARISON, run.work_dir / files.REPORT)
         comparison = compare_runs(Runs(run), seeds=seeds, split=split, tune=tune)
         if is_main_process():
+            for arm in (
+                comparison["ensemble"],
+                comparison["baseline"],
+                *comparison["rivals"].values(),
+            ):
+                if (model := run.work_dir / arm["runs"][0] / files.FINAL).exists():
+                    arm["latency"] = latency_of(run.job, Checkpoint.read(model), run.device)
             write_json(run.work_dir / files.COMPARISON, comparison)
             write_report(run.job, comparison, run.work_dir)
     return comparison

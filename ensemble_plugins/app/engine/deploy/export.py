@@ -16,10 +16,12 @@ from ensemble_plugins import __version__
 from ensemble_plugins.app.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.app.engine.checkpoints.load_from import start_file
 from ensemble_plugins.app.engine.data.trained_on import record_of
+from ensemble_plugins.app.engine.deploy.latency import file_milliseconds, latency_of, timed_as
+from ensemble_plugins.app.engine.deploy.onnx_files import FILE, OnnxNetwork, write_onnx
 from ensemble_plugins.app.engine.deploy.portable import follow_input_device
 from ensemble_plugins.app.engine.deploy.predictions import record_difference
 from ensemble_plugins.app.engine.job import Job
-from ensemble_plugins.io.atomic import require_unused, staged, to_json, write_json
+from ensemble_plugins.io.atomic import require_unused, staged, write_json
 from ensemble_plugins.io.digests import file_digest
 from ensemble_plugins.io.formats import JOBS, is_bare_embedder
 from ensemble_plugins.io.images import read_image
@@ -58,28 +60,12 @@ def write_program(network: nn.Module, inputs: Tensor, folder: Path) -> float:
 
 
 def _export_onnx(job: Job, checkpoint: Checkpoint, path: Path) -> float:
-    import onnxruntime
-
     network, inputs = job.deployed(checkpoint)
     outputs, facts = job.onnx_description(checkpoint)
     facts |= {"levels": checkpoint.levels} if checkpoint.levels else {}
-    program = torch.onnx.export(
-        network,
-        (inputs,),
-        input_names=["input"],
-        output_names=outputs,
-        dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
-        dynamo=True,
-        verbose=False,
-    )
-    assert program is not None
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, which name folders of this machine
-    program.model.metadata_props.update({key: to_json(value) for key, value in facts.items()})
-    program.save(path, external_data=False)
+    write_onnx(network, inputs, path, outputs, facts)
     inputs = _other_batch(inputs)
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return largest_difference(network(inputs), session.run(None, {"input": inputs.numpy()}))
+    return largest_difference(network(inputs), OnnxNetwork(path)(inputs))
 
 
 def _photo() -> Image.Image:
@@ -149,11 +135,13 @@ def export(
     *,
     onnx: bool,
     write_boxes: Callable[[Checkpoint, Path], float] | None = None,
+    write_int8: Callable[[Checkpoint, Path], dict[str, Any]] | None = None,
     signatures: bool = True,
 ) -> dict[str, Any]:
     """Write the export into ``folder``, which must be new or empty, and describe it.
 
     ``write_boxes`` writes an ONNX model from an image to boxes, and returns its difference.
+    ``write_int8`` quantises an ONNX model in place, and returns what it measured.
     """
     require_unused(folder)
     if onnx and write_boxes:
@@ -164,10 +152,17 @@ def export(
         _require_close(differences, checkpoint)
         if signatures and (record := record_of(checkpoint)):
             add_meta(start_file(str(scratch)), record)
-        if onnx:
-            differences["onnx"] = _export_onnx(job, checkpoint, scratch / "model.onnx")
+        if onnx or write_int8:
+            differences["onnx"] = _export_onnx(job, checkpoint, scratch / FILE)
         elif write_boxes:
-            differences["onnx"] = write_boxes(checkpoint, scratch / "model.onnx")
+            differences["onnx"] = write_boxes(checkpoint, scratch / FILE)
+        _require_close(differences, checkpoint)
+        int8 = write_int8 and write_int8(checkpoint, scratch / FILE)
+        if onnx or int8:
+            taken = file_milliseconds(scratch / FILE, job.deployed(checkpoint)[1])
+            latency: Any = {"milliseconds": taken, "timed_as": timed_as("cpu")}
+        else:
+            latency = latency_of(job, checkpoint, "cpu")
         files = sorted(path for path in scratch.iterdir() if path.is_file())
         description = {
             "format_version": FORMAT_VERSION,
@@ -177,6 +172,8 @@ def export(
             "files": [path.name for path in files],
             "sha256": {path.name: file_digest(path) for path in files if path.name in _WEIGHTS},
             "largest_difference": differences,
+            "latency": latency,
+            **({"int8": int8} if int8 else {}),
         }
         if checkpoint.multi_label:
             description |= {"format_version": MULTI_LABEL_VERSION, "multi_label": True}

@@ -21,14 +21,23 @@ def _arms(comparison: dict[str, Any]) -> dict[str, Any]:
 
 
 def _costs(model: dict[str, Any]) -> list[str]:
-    """Return the parameters and MFLOPs, where they were counted."""
+    """Return the parameters, MFLOPs and milliseconds, where they are known."""
     parameters, flops = model.get("parameters"), model["flops"]
-    return ["" if parameters is None else f"{parameters:,}", f"{flops / 1e6:,.1f}" if flops else ""]
+    return [
+        "" if parameters is None else f"{parameters:,}",
+        f"{flops / 1e6:,.1f}" if flops else "",
+        f"{model['latency']['milliseconds']:g}" if model.get("latency") else "",
+    ]
+
+
+def latency_lines(comparison: dict[str, Any]) -> list[str]:
+    timed = comparison["ensemble"].get("latency")
+    return [f"ms is the time for one image: {timed['timed_as']}."] if timed else []
 
 
 def table_rows(comparison: dict[str, Any]) -> list[list[str]]:
     """Return a header, then one row for each arm."""
-    rows = [["", comparison["metric"], "each seed", "training", "parameters", "MFLOPs"]]
+    rows = [["", comparison["metric"], "each seed", "training", "parameters", "MFLOPs", "ms"]]
     for name, arm in _arms(comparison).items():
         spread = "" if arm["deviation"] is None else f" ± {arm['deviation']:.4f}"
         rows.append(
@@ -94,6 +103,12 @@ def write_report(job: Job, comparison: dict[str, Any], work_dir: Path) -> None:
         subtitle=f"{comparison['split']} split, {seeds} seed{'s' * (seeds > 1)}",
         headline=comparison["verdict"],
         rows=table_rows(comparison),
-        notes=[*ceiling_lines(comparison), _HOW_TO_READ, *heading, *tuning],
+        notes=[
+            *latency_lines(comparison),
+            *ceiling_lines(comparison),
+            _HOW_TO_READ,
+            *heading,
+            *tuning,
+        ],
         classes=_class_rows(comparison),
     )

@@ -25,6 +25,7 @@ METRICS, DETAILS, SETTINGS = "metrics.json", "details.json", "settings.json"
 STAGES = "stages"
 """Holds a folder for each run of a merge."""
 BUDGET, CEILING, CHOICE = "budget.json", "ceiling.json", "choice.json"
+BACKBONE = "backbone.json"
 COMPARISON, REPORT = "comparison.json", "report.html"
 
 _VERSIONED = rb'"format_version": \d'
@@ -33,6 +34,7 @@ _RUN_NAME = rb"\nexperiment_name = '[0-9a-f]{8}'\r?\n"  # in the config that a R
 _SIGNATURES = {
     SETTINGS: (rb'"train_dataloader": ', rb'"job": '),
     METRICS: (rb'\n  "parameters": \w+,\r?\n  "flops": ',),
+    BACKBONE: (_VERSIONED, rb'"asked": ', rb'"candidates": '),
     BUDGET: (_VERSIONED, rb'"max_seconds": ', rb'"share": '),
     CEILING: (_VERSIONED, rb'"stamps": '),
     CHOICE: (_VERSIONED, rb'"settings": ', rb'"trials": '),

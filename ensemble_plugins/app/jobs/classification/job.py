@@ -20,7 +20,7 @@ from ensemble_plugins.app.engine.deploy.export import largest_difference, write_
 from ensemble_plugins.app.engine.deploy.predictions import Predictor
 from ensemble_plugins.app.engine.job import Loader
 from ensemble_plugins.app.engine.timm_job import TimmJob
-from ensemble_plugins.app.jobs.classification import dataset, metric, rewriting  # noqa: F401 - two only register
+from ensemble_plugins.app.jobs.classification import dataset, metric, quick_scores, rewriting  # noqa: F401 - two only register
 from ensemble_plugins.app.jobs.classification.checkpoints import (
     Trained,
     load_exported,
@@ -56,6 +56,8 @@ class ClassificationJob(TimmJob):
     load_model = staticmethod(load_model)
     from_own_model = staticmethod(from_own_model)
     calibrate = staticmethod(rewriting.calibrated)
+    frozen_score = staticmethod(quick_scores.frozen_score)
+    scorer_of_outputs = staticmethod(quick_scores.scorer_of_outputs)
     branches = rewriting.TreeNets()
     pictures, findings = staticmethod(pictures), staticmethod(findings)
 
@@ -148,18 +150,23 @@ class ClassificationJob(TimmJob):
             **_thresholds(trained),
         }
 
-    def predictor(self, source: Checkpoint | Path, device: str) -> Predictor:
+    def predictor(
+        self, source: Checkpoint | Path, device: str, network: nn.Module | None = None
+    ) -> Predictor:
         trained = load_exported(source) if isinstance(source, Path) else load_trained(source)
         channels = trained.data_config["input_size"][0]
         if channels not in _MODES:
             raise NotImplementedError(
                 f"the network takes {channels} channels, and a photo has 1 or 3"
             )
-        network, transform = trained.network.to(device), create_transform(**trained.data_config)
+        run, transform = (
+            network or trained.network.to(device),
+            create_transform(**trained.data_config),
+        )
 
         @torch.no_grad()
         def predict(image: Image.Image) -> dict[str, Any]:
-            logits = network(transform(image.convert(_MODES[channels]))[None].to(device))
+            logits = run(transform(image.convert(_MODES[channels]))[None].to(device))
             if trained.thresholds:
                 scores = dict(
                     zip(trained.classes, logits[0].double().sigmoid().tolist(), strict=True)

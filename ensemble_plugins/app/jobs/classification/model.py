@@ -97,9 +97,9 @@ class TimmClassifier(BaseModel):
         network = create_network(name.removeprefix(PREFIX), pretrained, **kwargs)
         soften_new_classifier(network)
         if ensemble is not None:
-            taught = {"teachers": teachers, "teacher_widths": ()} if teachers else {}
             start: dict[str, Any] = {"branch_init": "perturbed" if pretrained else "random"}
-            wrap(network, **start | ensemble | taught)
+            taught: dict[str, Any] = {"teachers": teachers, "teacher_widths": ()}
+            wrap(network, **start | ensemble | (taught if teachers else {}))
         super().__init__(Normalise(network.pretrained_cfg))
         self.network, self.image_size = network, image_size
         self.preprocessing = {key: list(network.pretrained_cfg[key]) for key in ("mean", "std")}

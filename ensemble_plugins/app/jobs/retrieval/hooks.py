@@ -1,20 +1,17 @@
 """Fitting a ``TimmEmbedder``'s embedder to the training images, before or after training."""
 
-from typing import Any
-
-import numpy as np
 import torch
 from mmengine.dist import broadcast, broadcast_object_list
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
-from pytorch_metric_learning.utils.common_functions import get_labels_to_indices
 
+from ensemble_plugins.app.engine.data.sampling import class_sample
 from ensemble_plugins.app.jobs.retrieval.model import INITIALISATIONS
 from ensemble_plugins.core.modes import evaluating
 from ensemble_plugins.retrieval import whiten
 
-_IMAGES_TO_WHITEN, _OF_ONE_CLASS = 8192, 8
+_IMAGES_TO_WHITEN = 8192
 
 
 @HOOKS.register_module()
@@ -41,15 +38,6 @@ class StartEmbedderHook(Hook):
                 broadcast(weight.data)
 
 
-def _rows_to_whiten(labels: Any) -> list[int]:
-    """Return a bounded sample of the labelled images, with several of each class in it."""
-    random, groups = np.random.default_rng(0), get_labels_to_indices(labels)
-    groups.pop(-1, None)
-    classes, each = [*groups.values()], max(_OF_ONE_CLASS, _IMAGES_TO_WHITEN // len(groups))
-    chosen = (random.permutation(classes[n])[:each] for n in random.permutation(len(classes)))
-    return np.concatenate([*chosen])[:_IMAGES_TO_WHITEN].tolist()
-
-
 @HOOKS.register_module()
 class WhitenEmbedderHook(Hook):
     """Fits an embedder that does not train, whenever the trunk is to be scored or stored."""
@@ -58,7 +46,7 @@ class WhitenEmbedderHook(Hook):
 
     def after_train(self, runner: Runner) -> None:
         model, dataset = runner.plain_model, runner.train_dataloader.dataset
-        rows = _rows_to_whiten(dataset.labels)
+        rows = class_sample(dataset.labels, _IMAGES_TO_WHITEN)
         with evaluating(model), runner.optim_wrapper.optim_context(model):
             features = model.features_of(dataset, rows)
         whiten(model.embedder, features, torch.tensor([dataset.labels[row] for row in rows]))

@@ -1,6 +1,7 @@
 """Retrieval, as the engine sees it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,8 @@ from ensemble_plugins.core.similarity import join_embeddings
 from ensemble_plugins.core.sizes import height_and_width
 from ensemble_plugins.io.atomic import write_json
 from ensemble_plugins.io.formats import EMBEDDING, is_bare_embedder
+from ensemble_plugins.io.labels.samples import Sample
+from ensemble_plugins.retrieval import evaluate
 from ensemble_plugins.teachers.teacher import Teacher
 
 
@@ -49,6 +52,19 @@ class RetrievalJob(TimmJob):
 
     def as_results(self, vectors: Tensor, logits: Tensor, labels: Tensor) -> list[Any]:
         return [{"vector": vector, "sizes": (len(vector),)} for vector in vectors]
+
+    def frozen_score(self, vectors: Tensor, labels: Tensor) -> tuple[str, float]:
+        if labels.bincount().max() < 2:  # no image has a match
+            return "map@r", 0.0
+        return "map@r", evaluate(vectors.float() - vectors.float().mean(0), labels)["map@r"]
+
+    def scorer_of_outputs(
+        self, trained: Checkpoint, samples: list[Sample] | None, exact: Tensor
+    ) -> tuple[str, Callable[[Tensor], float]]:
+        labels = [sample.label for sample in samples or ()]
+        if len(set(labels)) < len(labels):
+            return self.metric, lambda vectors: evaluate(vectors, labels, ks=[1])[self.metric]
+        return "cosine", lambda vectors: (vectors * exact).sum(1).mean().item()
 
     def as_teacher(self, source: Checkpoint | Path) -> Teacher:
         model = Embedding.of(source)
@@ -136,8 +152,11 @@ class RetrievalJob(TimmJob):
         facts = {"preprocessing": embedding.timm_keywords, "threshold": embedding.threshold}
         return ["vector"], facts
 
-    def predictor(self, source: Checkpoint | Path, device: str) -> Predictor:
-        encoder = Encoder(Embedding.of(source), device)
+    def predictor(
+        self, source: Checkpoint | Path, device: str, network: nn.Module | None = None
+    ) -> Predictor:
+        model = Embedding.of(source)
+        encoder = Encoder(replace(model, network=network or model.network), device)
         return lambda image: {"vector": encoder.embed([image])[0].tolist()}
 
     def pictures(self, details: dict[str, Any]) -> dict[str, Figure]:
