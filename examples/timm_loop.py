@@ -26,6 +26,8 @@ parser.add_argument("--teacher", action="append", help="a timm name or a checkpo
 parser.add_argument("--unlabelled", type=Path, help="a folder of folders of further images")
 parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
+if args.unlabelled and not args.teacher:
+    parser.error("--unlabelled needs a --teacher to label the images")
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(args.seed)
 

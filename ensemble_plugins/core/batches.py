@@ -1,7 +1,7 @@
 """A user's data sets and batches, whose items may be tuples or dictionaries."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -29,10 +29,18 @@ def unpack(item: Any) -> tuple[Any, Any, Any]:
     return parts[0], parts[1], parts[2]
 
 
+def _is_data_set(data: Any) -> bool:
+    """A list, like anything else with rows, may hold either single images or batches."""
+    if isinstance(data, Dataset) or not isinstance(data, Iterable):
+        return True
+    has_rows = hasattr(data, "__getitem__") and isinstance(data, Sized) and len(data) > 0
+    return has_rows and getattr(unpack(cast(Any, data)[0])[0], "ndim", None) == 3
+
+
 def labelled_batches(data: Iterable[Any] | Dataset) -> Iterator[tuple[Tensor, Tensor, Any]]:
     """Yield the unpacked batches of a loader, or those of a data set in a fixed random order."""
     batches: Any = data
-    if isinstance(data, Dataset) or not isinstance(data, Iterable):
+    if _is_data_set(batches):
         shuffle, seeded = not isinstance(data, IterableDataset), torch.Generator().manual_seed(0)
         batches = DataLoader(batches, BATCH_SIZE, shuffle, generator=seeded)
     for images, labels, sample_ids in map(unpack, batches):

@@ -2,11 +2,13 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Mapping, Sequence, Sized
+from typing import Any, Self, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from ensemble_plugins.core.checks import MAX_MEMBERS, check_count
 from ensemble_plugins.core.objectives import as_rows
@@ -20,7 +22,12 @@ _MOST_OWN_LOGITS = 2**26  # images times classes
 
 
 def _dataset(data: Any) -> Any:
-    return data.dataset if isinstance(data, torch.utils.data.DataLoader) else data
+    if not isinstance(data, DataLoader):
+        return data
+    chosen, whole = getattr(data.sampler, "indices", data.sampler), cast(Sized, data.dataset)
+    if isinstance(chosen, Sequence | Tensor | np.ndarray) and len(chosen) < len(whole):
+        raise ValueError("teachers read a loader's whole data set: use a Subset, and not a sampler")
+    return whole
 
 
 def _examples(passed: Passed, seen: Tensor | None) -> Examples:
@@ -116,7 +123,11 @@ class Teachers(nn.Module):
         place = torch.device(device or (frozen[0].device if frozen else "cpu"))
         names = getattr(_dataset(train), "classes", None)
         count = sum(len(_dataset(each)) for each in (train, unlabelled) if each is not None)
-        fits = count * len(names or ()) <= _MOST_OWN_LOGITS
+        if _dataset(val) is _dataset(train):
+            raise ValueError("val is the training data set: give other images, or none")
+        # A model may have more outputs than the data has classes. One from a file gets new ones.
+        outputs = getattr(student, "num_classes", 0)
+        fits = outputs <= len(names or ()) and count * len(names or ()) <= _MOST_OWN_LOGITS
         has_head = [fits and bool(names) and each.classes == names for each in self.teachers]
         readers = [*zip(self.teachers, has_head, strict=True)]
 
@@ -129,9 +140,9 @@ class Teachers(nn.Module):
             return passed
 
         trained, held, other = _examples(read(train), (seen or {}).get("train")), None, None
-        labels, outputs = trained.labels, [getattr(t.network, "num_classes", 0) for t in frozen]
+        labels = trained.labels
         classes = labels.shape[1] if labels.ndim > 1 else int(labels.max()) + 1
-        classes = max(classes, len(names or ()), *outputs)
+        classes = max(classes, len(names or ()), outputs)
         if seen is None:
             doubted = torch.tensor([*(each.may_know(classes) for each in self.teachers), False])
             trained = trained._replace(seen=doubted[:, None].expand(-1, len(labels)))

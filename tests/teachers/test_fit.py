@@ -128,3 +128,19 @@ def test_calibration_undoes_a_known_temperature_in_place():
     assert calibrate(model, TensorDataset(inputs, labels)) == pytest.approx(4, rel=0.08)
     torch.testing.assert_close(model(inputs), truth, rtol=0.08, atol=1e-4)
     assert model.training
+
+
+def test_loaders_that_share_a_data_set_are_refused():
+    data = marked(16)
+    for part in (range(8), torch.utils.data.SubsetRandomSampler(torch.arange(8))):
+        with pytest.raises(ValueError, match="use a Subset"):
+            Teachers(Row(0)).fit(DataLoader(data, sampler=part))
+    with pytest.raises(ValueError, match="val is the training data set"):
+        Teachers(Row(0)).fit(data, val=DataLoader(data))
+
+
+def test_a_list_of_pairs_is_a_data_set():
+    data, model = marked(40), student().eval()
+    assert find_learning_rate(model, [(x, int(y)) for x, y in data]) == find_learning_rate(
+        model, data
+    )

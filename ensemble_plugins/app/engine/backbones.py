@@ -14,6 +14,7 @@ from mmengine.registry import DATASETS
 from ensemble_plugins.app.engine.config.editing import DELETE, overridden
 from ensemble_plugins.app.engine.config.errors import config_errors
 from ensemble_plugins.app.engine.data.sampling import class_sample
+from ensemble_plugins.app.engine.data.splits import tested_on_validation, why_no_validation
 from ensemble_plugins.app.engine.deploy import latency, onnx_files
 from ensemble_plugins.app.engine.deploy.int8 import MOST_LOSS, outputs_of
 from ensemble_plugins.app.engine.pipeline import prepare
@@ -48,7 +49,8 @@ def _with_row(config: Config, name: str, size: Size) -> Config:
         config, {"model": {"name": name}, "candidates": DELETE, "max_latency": DELETE}
     )
     for dataset in config.train_dataloader.dataset, config.test_dataloader.dataset:
-        dataset.size = size if dataset.size == AUTO else dataset.size
+        if dataset.get("size") == AUTO:
+            dataset.size = size
     return config
 
 
@@ -88,7 +90,10 @@ class _Judge:
         config = _with_row(run.config, _USUAL[0], _given_size(run.config) or _USUAL[1])
         self.run = prepare(replace(run, config=config, resume=False))
         self.job = timm_job(run.job, "choosing a backbone")
-        dataset = DATASETS.build(self.run.config.train_dataloader.dataset)
+        config = self.run.config
+        if not (config.get("all_data") or why_no_validation(config)):
+            config = tested_on_validation(config)  # a comparison may be scored on those images
+        dataset = DATASETS.build(config.train_dataloader.dataset)
         first = {path: row for row, path in reversed([*enumerate(dataset.image_paths())])}
         paths = sorted(first)  # without the views of a photo
         names = (dataset.samples[first[p]].label * (not dataset.multi_label) for p in paths)
@@ -158,9 +163,9 @@ def rank_backbones(run: Run) -> dict[str, Any]:
                 facts |= {"metric": judge.metric, "images": len(judge.paths), "skipped": skipped}
                 return {**facts, "candidates": rows, "choice": row}
             say(f"candidate {row['name']} at {row['size']} px loses over a point in 8 bits")
-    if slow := [row for row in rows if "score" not in row]:
+    if not skipped and (slow := [row for row in rows if "score" not in row]):
         raise _too_slow(slow, budget)
-    raise ValueError("no candidate could be used: see why above, or name one with --model")
+    raise ValueError(f"no candidate within {budget:g} ms could be used: see why above")
 
 
 def with_backbone(run: Run) -> Run:
@@ -171,7 +176,7 @@ def with_backbone(run: Run) -> Run:
         is_begun = run.resume and files.has_results(run.work_dir)
         if config.get("max_latency") is not None and not is_begun:
             with config_errors():
-                rows = [*_timed_rows(run, _candidates(config)[0], budget := _budget(run))]
+                rows = [*_timed_rows(run, {"name": name, "sizes": [size]}, budget := _budget(run))]
             if rows[0]["milliseconds"] > budget:
                 raise _too_slow(rows, budget)
         return replace(run, config=_with_row(config, name, size)) if name and size else run
@@ -180,19 +185,21 @@ def with_backbone(run: Run) -> Run:
         files.refuse_foreign(path)
         if files.has_results(run.work_dir) and not (run.resume or run.overwrite):
             files.refuse_results(run.work_dir, resumable=True)
-        keeps = path.exists() and run.resume and not run.overwrite
-        found = files.read_json(path) if keeps else {}
+        stored = files.read_json(path) if path.exists() else {}
         barrier()
-        if found.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+        if stored.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
             raise ValueError(f"{path} has a later format version: upgrade ensemble-plugins")
-        if found.get("asked") != asked:
-            if found and any(run.work_dir.rglob(files.SETTINGS)):
+        # The run that --overwrite was to replace is still here if the new one was refused.
+        choices = {each["asked"]: each for each in (*stored.pop("earlier", ()), stored) if each}
+        resumes = run.resume and not run.overwrite
+        if not (found := choices.pop(asked, None)) or not resumes:
+            if resumes and choices and any(run.work_dir.rglob(files.SETTINGS)):
                 raise FileExistsError(
                     f"the run in {run.work_dir} differs in its latency, candidates, model or size: "
                     "pass --overwrite, or another --work-dir"
                 )
             found = {"format_version": FORMAT_VERSION, "asked": asked, **rank_backbones(run)}
-            if is_main_process():
-                write_json(path, found)
+        if is_main_process():
+            write_json(path, {**found, "earlier": [*choices.values()]})
     say(candidate_lines(found))
     return replace(run, config=_with_row(config, found["choice"]["name"], found["choice"]["size"]))

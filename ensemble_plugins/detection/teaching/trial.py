@@ -16,7 +16,7 @@ from ensemble_plugins.io.progress import say
 from ensemble_plugins.teachers.committee import Examples, fit_committee
 from ensemble_plugins.teachers.projections import standardised
 
-_LEADS = 0.05, 0.15  # in accuracy: up to the first a teacher has no weight, and from the second all
+_LEADS = 0.05, 0.12  # in accuracy: up to the first a teacher has no weight, and from the second all
 _MOST_VIEWS, _MOST_BOXES = 256, 32  # the second is for each view
 _FOLDS, _FEWEST_EXAMPLES = 4, 10  # the second is for each class
 _BACKGROUND, _BACKGROUND_IOU = -1, 0.2

@@ -71,10 +71,11 @@ def test_the_best_score_within_the_budget_wins(job):
     assert (found.work_dir / "candidates.png").is_file()
 
 
-def test_only_training_images_are_scored(monkeypatch):
+def test_only_training_images_are_scored(monkeypatch, write_classes):
     seen, real = [], backbones.PlainImages
     monkeypatch.setattr(backbones, "PlainImages", lambda *a: seen.extend(a[2]) or real(*a))
-    suggest(latency="2ms")
+    write_classes(Path("data/val"), classes=8, images=3)
+    suggest(latency="2ms", cfg_options={"calibrate": False})
     assert {path.parts[-3] for path in seen} == {"train"}
 
 
@@ -88,6 +89,7 @@ def test_a_candidate_that_does_not_download_is_passed_over(cli):
     printed = cli("suggest", "--data", "data", *flags)
     assert "Passed over: test_convnext" in printed
     assert "Best within 14 ms: test_resnet at 32 px" in printed  # a ResNet-18 at 224 px
+    assert "see why above" in cli.error("suggest", "--data", "data", *flags[:3], "test_resnet:256")
 
 
 @pytest.mark.parametrize(("kept", "size"), [(0.64, 64), (0.6, 32)])
@@ -121,6 +123,18 @@ def test_a_run_trains_its_choice_and_keeps_it_on_another_machine(
     assert resumed["accuracy"] == metrics["accuracy"]
     with pytest.raises(FileExistsError, match="latency"):
         ensemble_plugins.train("classification/auto", cfg_options=SHORT, latency="2ms", **again)
+
+
+def test_a_refused_overwrite_leaves_the_run_its_choice(larger_is_better, monkeypatch):
+    flags = {"data": "data", "work_dir": "run", "candidates": CANDIDATES, "cfg_options": SHORT}
+    metrics = ensemble_plugins.train("classification/auto", latency=3, **flags)
+    with pytest.raises((ValueError, OSError), match="absent"):
+        ensemble_plugins.train(
+            "classification/auto", latency=2, overwrite=True, teachers=["absent.pth"], **flags
+        )
+    monkeypatch.setattr(backbones, "rank_backbones", None)
+    assert ensemble_plugins.train("classification/auto", latency=3, resume=True, **flags) == metrics
+    assert chosen() == ("test_resnet", 48)
 
 
 def test_a_given_size_is_respected(larger_is_better):

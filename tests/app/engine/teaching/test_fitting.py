@@ -289,3 +289,19 @@ def test_the_default_classifier_on_another_model_tests_merges_and_distils(cli, m
     flags = "--work-dir", "merged", "--config", config
     merged = cli.json("merge", "a/final.pth", "b/final.pth", *flags, *options)
     assert "distilled" in merged["merge"]["validation"]
+
+
+def test_the_classes_are_the_datas_when_load_from_had_more(marked):
+    marked("big", "classification/split_head_demo", {})
+    for folder in Path("data").glob(
+        f"**/{max(p.parent for p in Path('data').rglob('*.png')).name}"
+    ):
+        shutil.rmtree(folder)
+    content = Checkpoint.read("big/final.pth").content
+    next(value for value in content["state_dict"].values() if value.ndim == 4).zero_()
+    content["meta"]["trained_on"] = None
+    torch.save(content, "dead.pth")
+    write_marked(Path("more"), 3, 3, seed=9)
+    options, flags = {"load_from": "dead.pth"}, {"teachers": ["wise"], "unlabelled": "more"}
+    record = marked("run", "classification/split_head_demo", options, **flags)["teachers"]
+    assert (record["members"][0]["weight"], record["unlabelled_images"]) == (1, 9)
