@@ -47,7 +47,7 @@ def test_the_snippet_with_several_depths_trains_its_backbone(snippets):
 
 def test_the_state_dict_of_the_timm_snippet_exports_and_predicts(cli, snippets):
     exec(offline(snippets("timm.md")[0]), names := {})
-    torch.save(names["model"].state_dict(), "weights.pth")
+    torch.save(names["plain"].state_dict(), "weights.pth")
     ensemble_plugins.export("weights.pth", "exported", model="resnet18")
     exported, images = timm.create_model("local-dir:exported", pretrained=True), names["images"]
     torch.testing.assert_close(exported.eval()(images), names["plain"].eval()(images))

@@ -11,7 +11,8 @@ from timm.optim import create_optimizer_v2
 from timm.task import load_task_ema_checkpoint, resume_task_checkpoint
 
 from ensemble_plugins.classification import EnsembleTask, member_outputs, wrap
-from ensemble_plugins.retrieval import BIEREmbedder
+from ensemble_plugins.retrieval import AdversarialLoss, BIEREmbedder
+from ensemble_plugins.retrieval.losses.bier import DEFAULT_DIVERSITY_WEIGHTS
 from tests.released.answers import QUERIES, assert_holds, checkpoint_of, read_json, run_options
 
 RUNS = ["classifier", "treenet", "windows", "embedder", "retinanet", "coco", "acf"]
@@ -54,7 +55,13 @@ def test_a_checkpoint_scores_the_same(cli, released, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_a_stopped_run_takes_its_last_epoch_and_ends_as_it_would_have(cli, released, steps, name):
+def test_a_stopped_run_takes_its_last_epoch_and_ends_as_it_would_have(
+    cli, released, steps, name, monkeypatch
+):
+    # The embedder's run had the adversarial loss at this weight, and without its logarithm.
+    monkeypatch.setitem(DEFAULT_DIVERSITY_WEIGHTS, "adversarial", 0.02)
+    plain = AdversarialLoss.of_batch
+    monkeypatch.setattr(AdversarialLoss, "of_batch", lambda *arguments, **_: plain(*arguments))
     stopped = torch.load(f"stopped/{name}/last.pth")["meta"]["iter"]
     whole = torch.load(f"runs/{name}/final.pth")
     cli("train", *run_options(released, name), "--work-dir", f"stopped/{name}", "--resume")
@@ -97,6 +104,8 @@ def test_an_ensembles_state_dict_gives_the_same_logits_and_losses(released):
         model = wrap(stock, 3, **saved["settings"]).eval()
         assert list(model.state_dict()) == list(saved["weights"])
         model.load_state_dict(saved["weights"])
+        for module in filter(lambda module: hasattr(module, "unit"), model.modules()):
+            module.unit = 1  # the scale that the stored adversarial loss had
         outputs = EnsembleTask(model)(stored["images"], stored["labels"], torch.arange(6))
         outputs["each"] = member_outputs(model, stored["images"]).members
         torch.testing.assert_close(outputs, saved["outputs"], rtol=1e-4, atol=1e-5)

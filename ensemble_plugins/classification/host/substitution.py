@@ -37,7 +37,7 @@ class _Script:
 
     def probe(self, model: nn.Module, multi_label: bool) -> None:
         if self.training is None or self.training[1].get("num_aug_splits"):
-            raise ValueError("linear_probe=True needs timm's plain loader: drop one of the two")
+            raise ValueError("linear_probe=True needs timm's create_loader, without --aug-splits")
         (dataset, kwargs), head = self.training, head_of(model)
         augmenting = dataset.transform  # which each new loader replaces
         try:

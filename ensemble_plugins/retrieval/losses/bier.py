@@ -49,10 +49,10 @@ class BIERLoss(BoostedLoss):
     def compute_loss(self, *arguments: Any) -> dict[str, Any]:  # type: ignore[override]
         losses = super().compute_loss(*arguments)
         if self.diversity is not None:
-            value = self.diversity.compute_loss(*arguments)["loss"]["losses"]
-            if isinstance(self.diversity, AdversarialLoss):
-                # It grows a hundredfold as the regressors learn, and would drown the base loss.
-                value = -(-value).log1p()
+            embeddings, labels, _, ref_emb, _ = arguments
+            # It grows a hundredfold as the regressors learn, and would drown the base loss.
+            bounded = isinstance(self.diversity, AdversarialLoss)
+            value = self.diversity.of_batch(embeddings, labels, ref_emb, logarithmic=bounded)
             # The members' losses are summed, so the balance holds for any number of them.
             losses["diversity"] = reduced(len(self.sizes) * self.diversity_weight * value)
             self._latest = value.detach()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ensemble_plugins.core.diversity import Adversaries, activation_loss
-from ensemble_plugins.core.ranks import world_size
+from ensemble_plugins.core.ranks import mean_over_ranks, world_size
 from ensemble_plugins.retrieval.losses.base import CompositeLoss, reduced
 from ensemble_plugins.retrieval.network.embedder import BIEREmbedder, check_sizes, find_embedder
 
@@ -15,6 +15,14 @@ from ensemble_plugins.retrieval.network.embedder import BIEREmbedder, check_size
 def _are_two_views(labels: Tensor | None, images: int) -> bool:
     """``SelfSupervisedLoss`` joins two views of one rank's batch, and labels them by position."""
     return labels is not None and labels.cpu().equal(torch.arange(images).repeat(2))
+
+
+def _ranks_gathered(images: int, embeddings: Tensor, labels: Any, ref_emb: Tensor) -> int:
+    """Return how many ranks' embeddings ``DistributedLossWrapper`` has joined, or 1."""
+    gathered = (ranks := world_size()) * images
+    if len(embeddings) == gathered or (ref_emb.requires_grad and len(ref_emb) == gathered):
+        return 1 if ranks == 2 and _are_two_views(labels, images) else ranks
+    return 1
 
 
 class DiversityLoss(CompositeLoss):
@@ -54,17 +62,25 @@ class DiversityLoss(CompositeLoss):
     def compute_loss(
         self, embeddings: Tensor, labels: Any, indices_tuple: Any, ref_emb: Tensor, ref_labels: Any
     ) -> dict[str, Any]:
-        if not self._embedder:
-            return {"loss": reduced(self.of_activations(embeddings))}
-        features = self._embedder[0].latest_features()
-        loss = self.of_features(self._embedder[0], features)
-        # DistributedLossWrapper gathers all ranks' embeddings and multiplies the loss by their
-        # number. This term sees one rank's batch, which DDP already averages.
-        ranks = world_size()
-        gathered = ranks * len(features)
-        if len(embeddings) == gathered or (ref_emb.requires_grad and len(ref_emb) == gathered):
-            loss = loss if ranks == 2 and _are_two_views(labels, len(features)) else loss / ranks
-        return {"loss": reduced(loss)}
+        return {"loss": reduced(self.of_batch(embeddings, labels, ref_emb))}
+
+    def of_batch(
+        self, embeddings: Tensor, labels: Any, ref_emb: Tensor, *, logarithmic: bool = False
+    ) -> Tensor:
+        """Return the loss L, or ±log(1 + |L|)."""
+        ranks = 1
+        if self._embedder:
+            features = self._embedder[0].latest_features()
+            loss = self.of_features(self._embedder[0], features)
+            ranks = _ranks_gathered(len(features), embeddings, labels, ref_emb)
+        else:
+            loss = self.of_activations(embeddings)
+        if logarithmic:
+            loss = mean_over_ranks(loss) if ranks > 1 else loss
+            loss = loss.sign() * loss.abs().log1p()
+        # DistributedLossWrapper multiplies the loss by the number of ranks. This term sees one
+        # rank's batch, which DDP already averages.
+        return loss / ranks
 
 
 class ActivationLoss(DiversityLoss):

@@ -7,7 +7,7 @@ import argparse
 
 import torch
 from timm import create_model, utils
-from timm.data import Mixup, create_dataset, create_transform, resolve_data_config
+from timm.data import Mixup, create_dataset, create_loader, resolve_data_config
 from timm.optim import create_optimizer_v2
 from timm.task import ClassificationTask, load_task_ema_checkpoint, resume_task_checkpoint
 
@@ -27,8 +27,16 @@ def main():
     if args.grad_checkpointing:
         model.set_grad_checkpointing(enable=True)
     optimizer = create_optimizer_v2(model, "sgd", lr=0.05, weight_decay=1e-4, layer_decay=0.8)
-    transform = create_transform(**resolve_data_config(vars(args), model=model))
-    dataset = create_dataset("", args.data_dir, transform=transform)
+    batches = create_loader(
+        create_dataset("", args.data_dir),
+        input_size=resolve_data_config(vars(args), model=model)["input_size"],
+        batch_size=8,
+        is_training=True,
+        no_aug=True,
+        use_prefetcher=False,
+        num_workers=0,
+        persistent_workers=False,
+    )
     mixup = Mixup(mixup_alpha=0.2, prob=0, num_classes=args.num_classes)  # soft, smoothed targets
 
     task = ClassificationTask(
@@ -47,7 +55,6 @@ def main():
 
     for epoch in range(first_epoch, args.epochs):
         torch.manual_seed(epoch)
-        batches = torch.utils.data.DataLoader(dataset, batch_size=8, shuffle=True)
         for step, (images, labels) in enumerate(batches, epoch * len(batches)):
             optimizer.zero_grad()
             with task.no_sync():

@@ -47,7 +47,7 @@ def test_a_teacher_that_cannot_be_scored_counts_in_full(settings):
 
 
 def test_every_process_takes_the_mean_lead_of_those_that_have_one(monkeypatch):
-    monkeypatch.setattr(trial, "all_gather_object", lambda own: [own, [], [0.9, 0.7]])
+    monkeypatch.setattr(trial, "all_gather_object", lambda own: [own, [], [0.87, 0.7]])
     assert tried(True, True).verdict("teacher") == pytest.approx(0.5)
 
 
