@@ -35,7 +35,7 @@ from ensemble_plugins.teachers.passing import pass_images
 
 AUTO, FORMAT_VERSION = "auto", 1
 _USUAL = "resnet18.a1_in1k", 224
-_SIZES, _IMAGES, _FOR_RANGES = (96, 128, 160, 224), 1000, 64
+_SIZES, _IMAGES = (96, 128, 160, 224), 1000
 Row = dict[str, Any]
 
 
@@ -121,9 +121,7 @@ class _Judge:
         with tempfile.TemporaryDirectory() as folder:
             exact, small = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
             onnx_files.write_onnx(frozen.teachers[0].network, pixels[:2], exact)
-            onnx_files.quantise(
-                exact, small, row["int8"], pixels[:: -(-len(pixels) // _FOR_RANGES)]
-            )
+            onnx_files.quantise(exact, small, row["int8"], pixels)
             return self.job.frozen_score(outputs_of(small, pixels), self.labels)[1]
 
 

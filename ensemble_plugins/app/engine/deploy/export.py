@@ -157,10 +157,13 @@ def export(
         elif write_boxes:
             differences["onnx"] = write_boxes(checkpoint, scratch / FILE)
         _require_close(differences, checkpoint)
-        int8 = write_int8 and write_int8(checkpoint, scratch / FILE)
-        if onnx or int8:
+        int8 = write_int8(checkpoint, scratch / FILE) if write_int8 else None
+        latency: dict[str, Any] | None
+        if int8:
+            latency = {"milliseconds": int8["milliseconds"], "timed_as": timed_as("cpu")}
+        elif onnx:
             taken = file_milliseconds(scratch / FILE, job.deployed(checkpoint)[1])
-            latency: Any = {"milliseconds": taken, "timed_as": timed_as("cpu")}
+            latency = {"milliseconds": taken, "timed_as": timed_as("cpu")}
         else:
             latency = latency_of(job, checkpoint, "cpu")
         files = sorted(path for path in scratch.iterdir() if path.is_file())

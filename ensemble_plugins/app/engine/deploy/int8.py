@@ -27,7 +27,7 @@ from ensemble_plugins.io.progress import say, track
 from ensemble_plugins.io.signatures import signatures_of
 
 MOST_LOSS = 0.01
-_LEAST_SPEED_UP, _IMAGES, _FOR_RANGES, _FEWEST = 1.1, 1000, 64, 100
+_LEAST_SPEED_UP, _IMAGES, _FEWEST = 1.1, 1000, 100
 
 
 def outputs_of(path: Path, images: Tensor) -> Tensor:
@@ -59,11 +59,11 @@ def _try_methods(
     path: Path, images: Tensor, score: Callable[[Tensor], float], before: Mapping[str, float]
 ) -> dict[str, Any]:
     """Put the fastest method that holds in the place of ``path``, or say why none does."""
-    ranges, faults = images[:: -(-len(images) // _FOR_RANGES)], []
+    faults = []
     with tempfile.TemporaryDirectory() as folder:
         files = {method: Path(folder, f"{method}.onnx") for method in INT8_METHODS}
         for method, file in files.items():
-            quantise(path, file, method, ranges)
+            quantise(path, file, method, images)
         times = {method: file_milliseconds(file, images) for method, file in files.items()}
         for method in sorted(times, key=times.__getitem__):
             if _LEAST_SPEED_UP * times[method] > before["milliseconds"]:

@@ -1,6 +1,7 @@
 """Writing a network as ONNX, quantising it, and running it under ONNX Runtime."""
 
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from ensemble_plugins.io.atomic import to_json
 
 FILE = "model.onnx"
+_FOR_RANGES = 64
 INT8_METHODS = ("dynamic", "static", "static_dense")
 """Matrix products alone, scaled at run time; every layer; all but the depthwise and first ones."""
 
@@ -71,7 +73,7 @@ def write_onnx(
 
 
 def quantise(source: Path, target: Path, method: str, images: Tensor) -> None:
-    """Write the model in 8 bits. ``images`` set the ranges of a static method."""
+    """Write the model in 8 bits. A sample of ``images`` sets the ranges of a static method."""
     import onnx
     from onnxruntime import quantization
 
@@ -90,7 +92,8 @@ def quantise(source: Path, target: Path, method: str, images: Tensor) -> None:
             "op_types_to_quantize": ["Conv", "Gemm", "Add", "Relu"],
             "nodes_to_exclude": [node.name for node in convolutions[:1] + grouped],
         }
-        batches = ({"input": batch.numpy()} for batch in images.split(8))
+        sample = images[:: math.ceil(len(images) / _FOR_RANGES)]
+        batches = ({"input": batch.numpy()} for batch in sample.split(8))
         quantization.quantize_static(
             model,
             target,

@@ -9,12 +9,12 @@ import pytest
 import timm
 import torch
 from PIL import Image
-from torch import nn
 
 import ensemble_plugins
 from ensemble_plugins.app.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.app.engine.teaching import fitting
 from ensemble_plugins.teachers.teacher import Teacher
+from tests.teachers.test_fit import Row
 
 OPTIONS = {"train_cfg.max_epochs": 1, "amp": False, "train_dataloader.batch_size": 8}
 
@@ -28,20 +28,6 @@ def write_marked(root, classes, images, seed=0):
         (root / f"class{label}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(root / f"class{label}/{number}.png")
     return root
-
-
-class Row(nn.Module):
-    """Reads one row of pixels. The first row tells the class, and any other is noise."""
-
-    seen = 0
-
-    def __init__(self, row):
-        super().__init__()
-        self.register_buffer("row", torch.tensor(row))
-
-    def forward(self, images):
-        Row.seen += len(images)
-        return images[:, 0, self.row]
 
 
 @pytest.fixture
