@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
+from benchmarks.suite.budgets import run_alone
 from benchmarks.suite.manifest import MANIFEST, RESULTS, read_manifest
 from benchmarks.suite.picture import PICTURE, draw_gains
 from benchmarks.suite.running import run_study
@@ -26,6 +27,7 @@ def main() -> None:
     add("--arms", nargs="+", default=[], help="default: all")
     add("--seeds", type=int, metavar="N", help="make only the first N seeds")
     add("--widerface", metavar="DIR", help="WIDER FACE, for the studies of faces")
+    add("--timm-script", type=Path, help="timm's train.py, for the arms that it trains")
     add("--manifest", type=Path, default=MANIFEST)
     add("--results", type=Path, default=RESULTS)
     add("--work-dir", type=Path, default=Path("work_dirs/suite"))
@@ -57,7 +59,10 @@ def main() -> None:
             if name in (*SPLITS, MARKET):
                 write_splits(name, data, copies, study.side)
                 data = copies / LABELLED
-            run_study(study, name, data, args.work_dir, device, args.arms, args.seeds)
+            if study.alone:
+                run_alone(study, name, data, args.work_dir, device, args.arms, args.timm_script)
+            else:
+                run_study(study, name, data, args.work_dir, device, args.arms, args.seeds)
 
 
 if __name__ == "__main__":

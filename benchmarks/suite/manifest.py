@@ -30,6 +30,10 @@ class Arm:
     """The paper's figure for it."""
     changes: dict[str, Any] = field(default_factory=dict)
     """If any, the arm is the study's baseline with these overrides."""
+    timm_as: str | None = None
+    """The arm whose backbone, size, rate and epochs timm's own ``train.py`` takes for this one."""
+    sets: list[str] | None = None
+    """The study's by default."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,8 @@ class Study:
     """The short side of the copies of the images that it trains on."""
     unlabelled: bool = False
     """Whether the arms with teachers also get the set's unlabelled images."""
+    alone: bool = False
+    """Whether each arm is one ``train`` with no baseline, scored and timed as it is deployed."""
     results: Path = RESULTS
 
     @property

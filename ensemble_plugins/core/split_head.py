@@ -8,12 +8,15 @@ import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ensemble_plugins.core.diversity import at_least_float32
+from ensemble_plugins.core.objectives import Criterion, member_loss
 from ensemble_plugins.core.ranks import mean_over_ranks, world_size
 
 _CHANNELS = 64
+_CHANNEL_SIZE = 0.5  # about that of a pretrained network's pooled features
 _CHANNELS_FOR_A_BIT = 9
 _MOST_MEMBERS = 20  # with 32, each magnifies its channels so much that a ResNet-50 hardly settles
 
@@ -65,3 +68,17 @@ def member_products(
     parts = scales * features.index_select(1, channels).unflatten(1, places.shape)
     weights = weight.gather(1, channels.expand(len(weight), -1)).unflatten(1, places.shape)
     return at_least_float32(torch.bmm(parts.transpose(0, 1), weights.permute(1, 2, 0)))
+
+
+def naming_loss(
+    criterion: Criterion, features: Tensor, weight: Tensor, slices: Sequence[slice], labels: Tensor
+) -> Tensor:
+    """Return the loss of members, drawn anew, that each name the class of vectors of any length.
+
+    While gradients are on, every rank must call it.
+    """
+    width = weight.shape[1]
+    features = F.normalize(features) * (_CHANNEL_SIZE * width**0.5)
+    order = draw_order(width, features.device, shared=torch.is_grad_enabled())
+    logits = member_products(features, weight.to(features), slices, order)
+    return member_loss(criterion, logits, labels.long()) if len(labels) else logits.sum()

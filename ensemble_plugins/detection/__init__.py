@@ -1,4 +1,4 @@
-"""Teachers and grid loss for mmdet. Importing this registers their models, data and metrics."""
+"""Members, teachers, tiles and grid loss for mmdet. Importing this registers them."""
 
 # ruff: noqa: E402
 from ensemble_plugins.detection.host import mmcv_ops
@@ -14,6 +14,7 @@ from ensemble_plugins.detection.data.erasing import BatchOccluders, RandomObject
 from ensemble_plugins.detection.data.fddb import FDDBDataset
 from ensemble_plugins.detection.data.folder import CocoFolderDataset
 from ensemble_plugins.detection.data.widerface import WIDERFaceTextDataset
+from ensemble_plugins.detection.data.windows import ObjectWindow
 from ensemble_plugins.detection.evaluation.metrics import (
     CocoFolderMetric,
     FDDBMetric,
@@ -30,6 +31,7 @@ from ensemble_plugins.detection.heads import (
 from ensemble_plugins.detection.host import channels_last, compiled_ops, loaders, ssd  # noqa: F401
 from ensemble_plugins.detection.teaching.detector import TaughtDetector
 from ensemble_plugins.detection.teaching.unlabelled import AddUnlabelled
+from ensemble_plugins.detection.tiled import TiledDetector
 
 __all__ = [
     "ACFDetector",
@@ -44,9 +46,11 @@ __all__ = [
     "GridFCOSHead",
     "GridRTMDetHead",
     "GridRetinaHead",
+    "ObjectWindow",
     "OcclusionTestLoop",
     "RandomObjectErasing",
     "TaughtDetector",
+    "TiledDetector",
     "TimmBackbone",
     "WIDERFaceMetric",
     "WIDERFaceTextDataset",

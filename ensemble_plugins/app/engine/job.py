@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 from mmengine import Config
+from mmengine.runner import Runner
 from torch import Tensor, nn
 
 from ensemble_plugins.app.engine.checkpoints.checkpoint import Checkpoint
@@ -69,6 +70,9 @@ class Job(ABC):
     @abstractmethod
     def configure(self, config: Config, trained: Checkpoint | None) -> None:
         """Fill in what follows from the training data, or from ``trained`` for a test."""
+
+    def rehearse(self, runner: Runner) -> None:  # noqa: B027
+        """Have the runner raise, before its first step, what its test would raise afterwards."""
 
     def given_parts(self, config: Config) -> set[str]:
         """Return which of ``train``, ``val`` and ``test`` the user's own data has, if known."""

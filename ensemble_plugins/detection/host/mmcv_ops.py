@@ -7,8 +7,10 @@ detectors call exist in torchvision. Where compiled mmcv is installed, nothing h
 An export carries a copy of this file: import only the hosts here.
 """
 
+import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
@@ -47,6 +49,39 @@ def _roi_align(
     features, size = _widened(features), (aligned_height, aligned_width)
     rois = rois.to(features.dtype)
     return torchvision.ops.roi_align(features, rois, size, spatial_scale, sampling_ratio, aligned)
+
+
+def _deformed(settings: dict[str, Any], *tensors: Tensor) -> Tensor:
+    """Take the maps, offsets and kernel, and for the modulated form a mask and perhaps a bias."""
+    maps, offsets, kernel, *more = map(_widened, tensors)
+    mask, bias = [*more, None, None][:2]
+    names = ("stride_", "pad_", "dilation_") if mask is not None else ("d", "pad", "dilation")
+    axes = "hw" if mask is not None else "HW"
+    steps = [tuple(settings[name + axis] for axis in axes) for name in names]
+    # DyHead gives a level the offsets of a finer one, of which mmcv reads only the first values.
+    sides = zip(maps.shape[2:], kernel.shape[2:], *steps, strict=True)
+    size = [(n + 2 * pad - gap * (k - 1) - 1) // step + 1 for n, k, step, pad, gap in sides]
+
+    def first(values: Tensor) -> Tensor:
+        shape = values.shape[1], *size
+        return values.flatten(1)[:, : math.prod(shape)].unflatten(1, shape)
+
+    mask = None if mask is None else first(mask)
+    return torchvision.ops.deform_conv2d(maps, first(offsets), kernel, bias, *steps, mask=mask)
+
+
+def _write_gradients(
+    outs: Sequence[Tensor | None], op: Callable[..., Tensor], inputs: Sequence[Tensor], of: Tensor
+) -> None:
+    """Write the gradient for each of the op's ``inputs``, given the one ``of`` its result."""
+    leaves = [each.detach() for each in inputs]
+    pairs = zip(leaves, outs, strict=False)
+    wanted = {leaf.requires_grad_(): out for leaf, out in pairs if out is not None}
+    with torch.enable_grad():
+        result = op(*leaves)
+    gradients = torch.autograd.grad(result, [*wanted], of.to(result.dtype))
+    for out, gradient in zip(wanted.values(), gradients, strict=True):
+        out.copy_(gradient)
 
 
 def _needs_compiled_mmcv(op: str) -> NotImplementedError:
@@ -100,13 +135,35 @@ class StandIn(ModuleType):
         self, value: Tensor, shapes: Tensor, starts: Tensor, *others: Tensor, im2col_step: int
     ) -> None:
         places, weights, gradient, *outs = others
-        with torch.enable_grad():
-            inputs = [each.detach().requires_grad_() for each in (value, places, weights)]
-            mixed = self.ms_deform_attn_forward(
-                inputs[0], shapes, starts, *inputs[1:], im2col_step=1
-            )
-        for out, own in zip(outs, torch.autograd.grad(mixed, inputs, gradient), strict=True):
-            out.copy_(own)
+
+        def op(value: Tensor, *sampling: Tensor) -> Tensor:
+            return self.ms_deform_attn_forward(value, shapes, starts, *sampling, im2col_step=1)
+
+        _write_gradients(outs, op, (value, places, weights), gradient)
+
+    def deform_conv_forward(self, *tensors: Tensor, **settings: int) -> None:
+        maps, kernel, offsets, out, *_ = tensors
+        out.copy_(_deformed(settings, maps, offsets, kernel))
+
+    def deform_conv_backward_input(self, *tensors: Tensor, **settings: int) -> None:
+        maps, offsets, gradient, of_maps, of_offsets, kernel, _ = tensors
+        op = partial(_deformed, settings)
+        _write_gradients((of_maps, of_offsets, None), op, (maps, offsets, kernel), gradient)
+
+    def deform_conv_backward_parameters(self, *tensors: Tensor, **settings: int) -> None:
+        maps, offsets, gradient, out, *_ = tensors
+        inputs = maps, offsets, torch.zeros_like(out)  # the op is linear in its kernel
+        _write_gradients((None, None, out), partial(_deformed, settings), inputs, gradient)
+
+    def modulated_deform_conv_forward(self, *tensors: Tensor, **settings: int) -> None:
+        maps, kernel, bias, _, offsets, mask, out, _ = tensors
+        out.copy_(_deformed(settings, maps, offsets, kernel, mask, *[bias] * settings["with_bias"]))
+
+    def modulated_deform_conv_backward(self, *tensors: Tensor, **settings: int) -> None:
+        maps, kernel, bias, _, offsets, mask, _, *outs, gradient = tensors
+        inputs = maps, offsets, kernel, mask, *[bias] * settings["with_bias"]
+        ordered = [outs[place] for place in (0, 3, 1, 4, 2)]
+        _write_gradients(ordered, partial(_deformed, settings), inputs, gradient)
 
     def sigmoid_focal_loss_forward(
         self, logits: Tensor, labels: Tensor, weight: Tensor, out: Tensor, **settings: float
@@ -116,10 +173,8 @@ class StandIn(ModuleType):
     def sigmoid_focal_loss_backward(
         self, logits: Tensor, labels: Tensor, weight: Tensor, out: Tensor, **settings: float
     ) -> None:
-        with torch.enable_grad():
-            logits = logits.detach().requires_grad_()
-            loss = _focal_loss(logits, labels, weight, **settings).sum()
-        out.copy_(torch.autograd.grad(loss, logits)[0])
+        op = partial(_focal_loss, labels=labels, weight=weight, **settings)
+        _write_gradients([out], op, [logits], torch.ones_like(out))
 
     def roi_align_forward(
         self, features: Tensor, rois: Tensor, out: Tensor, *argmax: Tensor, **settings: Any
@@ -129,10 +184,8 @@ class StandIn(ModuleType):
     def roi_align_backward(
         self, gradient: Tensor, rois: Tensor, _y: Tensor, _x: Tensor, out: Tensor, **settings: Any
     ) -> None:
-        with torch.enable_grad():  # the op is linear, so any features give the same gradient
-            features = _widened(torch.zeros_like(out)).requires_grad_()
-            pooled = _roi_align(features, rois, **settings)
-        out.copy_(torch.autograd.grad(pooled, features, gradient.to(pooled.dtype))[0])
+        features = _widened(torch.zeros_like(out))  # the op is linear, so any give the same result
+        _write_gradients([out], partial(_roi_align, rois=rois, **settings), [features], gradient)
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         if name.startswith("_"):

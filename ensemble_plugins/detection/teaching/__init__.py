@@ -1,8 +1,8 @@
 """Knowledge distillation for detectors, from frozen backbones and from trained detectors."""
 
 from ensemble_plugins.detection.teaching.config import (
-    PROJECTIONS,
     TRACE_KEYS,
+    TRAINING_ONLY,
     WHOLE_SIZE,
     is_taught,
     student_of,
@@ -11,8 +11,8 @@ from ensemble_plugins.detection.teaching.config import (
 from ensemble_plugins.detection.teaching.maps import detector_teacher
 
 __all__ = [
-    "PROJECTIONS",
     "TRACE_KEYS",
+    "TRAINING_ONLY",
     "WHOLE_SIZE",
     "detector_teacher",
     "is_taught",

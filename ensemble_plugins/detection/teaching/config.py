@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-PROJECTIONS = "projections."
-"""The prefix of the only weights that a ``TaughtDetector`` has beyond its student's."""
+TRAINING_ONLY = ("projections.", "members.")
+"""The prefixes of the only weights that a ``TaughtDetector`` has beyond its student's."""
 TRACE_KEYS = ("img_path", "ori_shape", "homography_matrix", "instances")
 """The ``meta_keys`` that say which part of which image a training sample shows."""
 WHOLE_SIZE = 320
 _SETTINGS = ("teacher_weight", "taught_share", "whole_size", "fade", "trial_steps")
-_OWN_KEYS = ("type", "student", "teachers", *_SETTINGS)
+_MEMBERS = ("members", "member_weight")
+_OWN_KEYS = ("type", "student", "teachers", *_SETTINGS, *_MEMBERS)
 
 
 def is_taught(model: Mapping[str, Any]) -> bool:
@@ -19,7 +20,7 @@ def is_taught(model: Mapping[str, Any]) -> bool:
 def student_of(model: Mapping[str, Any]) -> dict[str, Any]:
     """Return the config of the detector that is deployed."""
     if not is_taught(model):
-        return dict(model)
+        return {key: model[key] for key in model if key not in _MEMBERS}
     return {**{key: model[key] for key in model if key not in _OWN_KEYS}, **model["student"]}
 
 

@@ -1,4 +1,4 @@
-"""A detector that also learns from frozen teachers, and deploys as the stock one."""
+"""A detector that also learns from members and teachers, and deploys as the stock one."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -15,9 +15,10 @@ from mmengine import ConfigDict, MessageHub
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
-from ensemble_plugins.core.checks import check_count, check_weight
-from ensemble_plugins.detection.teaching.config import PROJECTIONS, WHOLE_SIZE
+from ensemble_plugins.core.checks import MAX_MEMBERS, check_count, check_weight
+from ensemble_plugins.detection.teaching.config import TRAINING_ONLY, WHOLE_SIZE
 from ensemble_plugins.detection.teaching.maps import PatchMaps, in_rgb, load_maps, rgb_normalisation
+from ensemble_plugins.detection.teaching.members import BoxMembers
 from ensemble_plugins.detection.teaching.trial import Trial
 from ensemble_plugins.detection.teaching.whole_images import WholeImages
 from ensemble_plugins.teachers.fade import Fade
@@ -25,7 +26,8 @@ from ensemble_plugins.teachers.frozen import Teachers
 from ensemble_plugins.teachers.loading import Source
 from ensemble_plugins.teachers.teacher import Teacher
 
-_PROBE = 1, 3, 320, 320  # the image that shows how wide each map is. SSD takes no smaller one
+# The image that shows how wide each map is. SSD needs 300 px, and FPG a multiple of 128.
+_PROBE = 1, 3, 384, 384
 _SHARE = "share_of_teacher_{}"  # kept with the run's progress, which a resumed run gets back
 _TRIALS_IN_A_RUN = 10
 
@@ -38,10 +40,11 @@ def _progress() -> Mapping[str, Any]:
 
 @MODELS.register_module()
 class TaughtDetector(BaseDetector):
-    """Trains ``student`` with its own losses, and has its feature maps predict the teachers'.
+    """Trains ``student`` with its own losses, and with those of members and of teachers.
 
-    The student's weights keep their stock names, so stock checkpoints load into it. It adds one
-    1 x 1 convolution for each map and teacher, which export drops. The teachers are not saved.
+    The student's weights keep their stock names, so stock checkpoints load into it. It adds the
+    members' classifiers, and a 1 x 1 convolution for each map and teacher, which export drops. The
+    teachers are not saved.
 
     Args:
         student: the config of any detector with a backbone. Its keys may also be given next to
@@ -58,23 +61,32 @@ class TaughtDetector(BaseDetector):
         trial_steps: the first steps of a ``Runner``, in which a teacher that is no detector does
             not teach, but is compared with the student on the training boxes. It then counts by
             its lead. With 0, or in a run under ten times as long, it counts in full.
+        members: into how many groups the channels of the backbone's last two maps are dealt at each
+            step. Each group must name every true box alone. With one class that teaches nothing.
+        member_weight: a factor on ``loss_members``, which is the mean over both maps.
     """
 
     student: Any
     projections: Any
+    members: Any
 
     def __init__(
         self,
         student: dict[str, Any],
-        teachers: Sequence[Source] | str | None,
+        teachers: Sequence[Source] | str | None = None,
         teacher_weight: float = 1.0,
         taught_share: float = 0.5,
         whole_size: int | None = WHOLE_SIZE,
         fade: float | None = 0.5,
         trial_steps: int = 32,
+        members: int | None = None,
+        member_weight: float = 0.5,
         **inherited: Any,
     ) -> None:
         check_weight("teacher_weight", teacher_weight)
+        check_weight("member_weight", member_weight)
+        if members not in (None, 0):
+            check_count("members", members, MAX_MEMBERS)
         if not 0 < taught_share <= 1:
             raise ValueError(f"taught_share must be above 0 and at most 1, got {taught_share!r}")
         if fade is not None:
@@ -85,7 +97,7 @@ class TaughtDetector(BaseDetector):
             check_count("trial_steps", trial_steps)
         detector = MODELS.build(ConfigDict({**inherited, **student}))
         if not hasattr(detector, "backbone"):
-            raise ValueError(f"{student.get('type')} has no backbone for teachers to teach")
+            raise ValueError(f"{student.get('type')} has no backbone for members or teachers")
         super().__init__()
         shared = "_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"
         self.__dict__.update({name: vars(detector)[name] for name in shared}, student=detector)
@@ -94,6 +106,11 @@ class TaughtDetector(BaseDetector):
         self.wholes: dict[int, WholeImages] = {}
         self.trial_steps = trial_steps
         self.trials: dict[int, Trial] = {}
+        self.member_weight, self.members = member_weight, None
+        if members:
+            classes = max(getattr(part, "num_classes", 0) for part in self._heads())
+            with torch.random.fork_rng([]):
+                self.members = BoxMembers(self._probe()[0], classes, members)
         if sources := [teachers] if isinstance(teachers, str) else teachers:
             with torch.random.fork_rng([]):  # a seed starts the student as it does without teachers
                 normalisation = rgb_normalisation(self.data_preprocessor)
@@ -103,13 +120,21 @@ class TaughtDetector(BaseDetector):
                 if whole_size and isinstance(teacher.network, PatchMaps):
                     self.wholes[number] = WholeImages(teacher, whole_size)
 
+    def _heads(self) -> list[nn.Module]:
+        """Return the layers after the backbone, which may itself be a classifier."""
+        backbone = set(self.backbone.modules())
+        return [part for part in self.modules() if part not in backbone]
+
     @torch.no_grad()
-    def _projections(self, teachers: Teachers) -> nn.ModuleList:
-        images = torch.zeros(_PROBE)
+    def _probe(self) -> list[Any]:
         self.eval()
-        _, own = self._watch(lambda: self.extract_feat(images))
+        _, own = self._watch(lambda: self.extract_feat(torch.zeros(_PROBE)))
         self.train()
-        targets = [self._targets(teacher, images) for teacher in teachers.teachers]
+        return own
+
+    def _projections(self, teachers: Teachers) -> nn.ModuleList:
+        own = self._probe()
+        targets = [self._targets(teacher, torch.zeros(_PROBE)) for teacher in teachers.teachers]
         return nn.ModuleList(
             nn.ModuleList(
                 nn.Conv2d(each.shape[1], teacher.network.nearest(maps, each).shape[1], 1)
@@ -199,37 +224,48 @@ class TaughtDetector(BaseDetector):
             terms.append(strength * teacher.network.loss(predictions, maps, shown, boxes))
         return torch.stack(terms).mean()
 
-    def loss(self, batch_inputs: Tensor, batch_data_samples: list[Any]) -> dict[str, Any]:
-        if not self.teachers or not torch.is_grad_enabled():  # as when batch norm is measured
-            return self.student.loss(batch_inputs, batch_data_samples)
-        losses, own = self._watch(lambda: self.student.loss(batch_inputs, batch_data_samples))
-        backbone, least = own[0], math.ceil(self.taught_share * len(batch_data_samples))
-        terms = [self._distil(batch_inputs, batch_data_samples, own, least)]
-        extra = [each.unlabelled for each in batch_data_samples[:least] if "unlabelled" in each]
+    def _teacher_loss(self, images: Tensor, samples: list[Any], own: list[Any]) -> Tensor:
+        least = math.ceil(self.taught_share * len(samples))
+        terms = [self._distil(images, samples, own, least)]
+        extra = [each.unlabelled for each in samples[:least] if "unlabelled" in each]
         if extra and any(self._strengths()):
-            images = self.data_preprocessor({"inputs": extra}, False)["inputs"]
+            more = self.data_preprocessor({"inputs": extra}, False)["inputs"]
             # Some detectors leave it to their pipeline to pad to the neck's coarsest stride.
-            images = F.pad(images, (0, -images.shape[3] % 32, 0, -images.shape[2] % 32))
-            _, own = self._watch(lambda: self.extract_feat(images))
-            unboxed = InstanceData(bboxes=images.new_zeros(0, 4))
+            more = F.pad(more, (0, -more.shape[3] % 32, 0, -more.shape[2] % 32))
+            _, maps = self._watch(lambda: self.extract_feat(more))
+            unboxed = InstanceData(bboxes=more.new_zeros(0, 4))
             shapes = ({"img_shape": each.shape[1:]} for each in extra)
-            samples = [DetDataSample(metainfo=shape, gt_instances=unboxed) for shape in shapes]
-            terms.append(self._distil(images, samples, own, len(extra)))
+            blank = [DetDataSample(metainfo=shape, gt_instances=unboxed) for shape in shapes]
+            terms.append(self._distil(more, blank, maps, len(extra)))
         for number in filter(self._is_on_trial, range(len(self.projections))):
-            self._try(number, batch_inputs, batch_data_samples, backbone, least)
-        return {**losses, "loss_teachers": self.teacher_weight * torch.stack(terms).mean()}
+            self._try(number, images, samples, own[0], least)
+        return torch.stack(terms).mean()
+
+    def loss(self, batch_inputs: Tensor, batch_data_samples: list[Any]) -> dict[str, Any]:
+        images, samples = batch_inputs, batch_data_samples
+        if not torch.is_grad_enabled():  # as when batch norm is measured
+            return self.student.loss(images, samples)
+        losses, own = self._watch(lambda: self.student.loss(images, samples))
+        if self.members:
+            named = self.members(own[0], samples, images.shape[2:])
+            losses["loss_members"] = self.member_weight * named
+        if self.teachers:
+            losses["loss_teachers"] = self.teacher_weight * self._teacher_loss(images, samples, own)
+        return losses
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        """Take weights that were trained with other teachers, or with none."""
-        prefixed = prefix + PROJECTIONS
-        own = self.projections.state_dict(prefix=prefixed) if self.teachers else {}
-        given = {key: value for key, value in state_dict.items() if key.startswith(prefixed)}
-        if {k: v.shape for k, v in given.items()} != {k: v.shape for k, v in own.items()}:
-            for key in given:
-                del state_dict[key]
-            state_dict.update(own)
+        """Take weights that were trained with other teachers and members, or with none."""
+        for start in (prefix + name for name in TRAINING_ONLY):
+            own, given = (
+                {key: value for key, value in weights.items() if key.startswith(start)}
+                for weights in (self.state_dict(prefix=prefix), state_dict)
+            )
+            if {k: v.shape for k, v in given.items()} != {k: v.shape for k, v in own.items()}:
+                for key in given:
+                    del state_dict[key]
+                state_dict.update(own)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def init_weights(self) -> None:

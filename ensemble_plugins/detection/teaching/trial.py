@@ -10,8 +10,9 @@ from mmdet.structures.bbox import get_box_tensor
 from mmengine.dist import all_gather_object
 from mmengine.logging import print_log
 from torch import Tensor
-from torchvision.ops import box_iou, roi_align
+from torchvision.ops import box_iou
 
+from ensemble_plugins.detection.teaching.members import box_means
 from ensemble_plugins.io.progress import say
 from ensemble_plugins.teachers.committee import Examples, fit_committee
 from ensemble_plugins.teachers.projections import standardised
@@ -33,11 +34,7 @@ def _examples(sample: Any, other: Any) -> tuple[Tensor, Tensor]:
 
 def _pooled(maps: Sequence[Tensor], boxes: Sequence[Tensor], size: Sequence[int]) -> Tensor:
     """Return the mean of every map within each box, ``(boxes, channels of all maps)``."""
-    means = []
-    for each in maps:
-        scale = boxes[0].new_tensor([each.shape[3] / size[1], each.shape[2] / size[0]] * 2)
-        means.append(roi_align(each.float(), [own * scale for own in boxes], 1, aligned=True))
-    return torch.cat(means, 1).flatten(1).float().cpu()
+    return torch.cat([box_means(each, boxes, size) for each in maps], 1).float().cpu()
 
 
 def _accuracies(vectors: Sequence[Tensor], labels: Tensor, folds: Tensor) -> list[float]:

@@ -8,12 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ensemble_plugins.core.checks import MAX_MEMBERS, check_count, check_weight
-from ensemble_plugins.core.objectives import member_loss
 from ensemble_plugins.core.partition import member_slices
-from ensemble_plugins.core.split_head import auto_members, draw_order, member_products
+from ensemble_plugins.core.split_head import auto_members, naming_loss
 from ensemble_plugins.retrieval.losses.base import CompositeLoss, reduced
-
-_CHANNEL_SIZE = 0.5  # about that of a pretrained network's pooled features
 
 
 class SplitHeadLoss(CompositeLoss):
@@ -59,9 +56,5 @@ class SplitHeadLoss(CompositeLoss):
                 f"SplitHeadLoss needs labels, and features of shape (batch, {width}), got "
                 f"{tuple(embeddings.shape)}: set embedding_size to the width of the trunk's output"
             )
-        features = F.normalize(embeddings) * (_CHANNEL_SIZE * width**0.5)
-        order = draw_order(width, features.device, shared=torch.is_grad_enabled())
-        logits = member_products(features, self.weight.to(features), self.slices, order)
-        if not len(labels):
-            return {"loss": reduced(logits.sum())}
-        return {"loss": reduced(member_loss(self.criterion, logits, labels.long()))}
+        loss = naming_loss(self.criterion, embeddings, self.weight, self.slices, labels)
+        return {"loss": reduced(loss)}

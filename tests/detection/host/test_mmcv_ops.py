@@ -51,9 +51,29 @@ def test_roi_align_equals_torchvisions():
     )
 
 
+@pytest.mark.parametrize("modulated", [False, True])
+def test_a_deformable_convolution_equals_torchvisions(modulated):
+    from mmcv.ops import deform_conv2d, modulated_deform_conv2d
+
+    shapes = (2, 4, 7, 9), (2, 36, 4, 4), (6, 2, 3, 3), (2, 18, 4, 4), (6,)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes[: 3 + 2 * modulated]]
+    steps = (2, 2), (1, 0), (1, 1)
+
+    def ours(given):
+        if modulated:
+            return modulated_deform_conv2d(*given[:2], given[3], given[2], given[4], *steps, 2, 2)
+        return deform_conv2d(*given, *steps, 2, 2)
+
+    def theirs(given):
+        mask, bias = given[3:] or (None, None)
+        return torchvision.ops.deform_conv2d(*given[:3], bias, *steps, mask)
+
+    same_value_and_gradient(ours, theirs, inputs)
+
+
 def test_any_other_op_names_itself_and_the_fix():
-    with pytest.raises(NotImplementedError, match="deform_conv_forward needs compiled mmcv"):
-        mmcv_ops.StandIn("ext").deform_conv_forward()
+    with pytest.raises(NotImplementedError, match="carafe_forward needs compiled mmcv"):
+        mmcv_ops.StandIn("ext").carafe_forward()
 
 
 def test_compiled_ops_are_left_alone(monkeypatch, tmp_path):

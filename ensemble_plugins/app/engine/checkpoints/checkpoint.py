@@ -1,6 +1,7 @@
 """What a checkpoint says about its model, whichever trainer wrote it."""
 
 import ast
+import copy
 import pprint
 from dataclasses import dataclass
 from functools import cached_property
@@ -50,6 +51,10 @@ def config_text(config: dict[str, Any]) -> str:
     )
     # mmengine expands {{...}} in a file's text, even inside a string such as a class's name.
     return text.replace("{{", r"{\x7b")
+
+
+# While it trains, DDQ gives its decoder a second name for some layers of its head.
+_ALIASES = "decoder.aux_reg_branches."
 
 
 @dataclass
@@ -133,8 +138,11 @@ class Checkpoint:
     def load_into(self, model: nn.Module, state_dict: dict[str, Tensor] | None = None) -> None:
         """Load the weights, refusing any that are missing, left over, misshapen or not finite."""
         by_design = non_finite(dict(model.named_buffers()))  # such as a mask
+        weights = copy.copy(self.state_dict if state_dict is None else state_dict)
+        for key in [key for key in weights if key.startswith(_ALIASES)]:
+            del weights[key]
         try:
-            model.load_state_dict(self.state_dict if state_dict is None else state_dict)
+            model.load_state_dict(weights)
         except RuntimeError as error:
             reason = str(error).splitlines()[-1].strip()[:200]
             raise ValueError(

@@ -21,7 +21,7 @@ _OPTIONAL_KEYS = {
     *("model_wrapper_cfg", "param_scheduler", "randomness", "rivals", "sync_bn", "tune"),
     *("all_data", "calibrate", "ceiling", "choose", "ema", "env_cfg", "merge", "validate"),
     *("teachers", "teaching", "unlabelled", "visualizer", "auto_epochs", "auto_lr", "linear_probe"),
-    *("from_data", "max_seconds", "max_latency", "candidates"),
+    *("from_data", "max_seconds", "max_latency", "candidates", "tiles"),
 }
 # Dictionaries without a `type` that still go to a function which refuses unknown keywords.
 _KEYWORD_DICTS = {

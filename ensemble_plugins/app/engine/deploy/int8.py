@@ -80,17 +80,22 @@ def _try_methods(
     )
 
 
-def write_int8(job: TimmJob, data: Path, trained: Checkpoint, path: Path) -> dict[str, Any]:
-    """Replace the float32 model at ``path``, and return what was measured."""
+def inputs_of(job: TimmJob, trained: Checkpoint, samples: list[Sample]) -> Tensor:
+    """Return the images as the exported model takes them."""
     if not (keywords := job.onnx_description(trained)[1].get("preprocessing")):
         raise ValueError(f"{trained.path} takes no images, so --int8 cannot check it")
-    (samples, is_unseen), transform = _samples(trained, data), create_transform(**keywords)
-    mode = "L" if keywords["input_size"][0] == 1 else "RGB"
+    transform, mode = create_transform(**keywords), "L" if keywords["input_size"][0] == 1 else "RGB"
 
     def read(sample: Sample) -> Tensor:
         return transform(read_image(sample.path, trained.levels).convert(mode))
 
-    exact = outputs_of(path, images := torch.stack([*in_threads(read, samples)]))
+    return torch.stack([*in_threads(read, samples)])
+
+
+def write_int8(job: TimmJob, data: Path, trained: Checkpoint, path: Path) -> dict[str, Any]:
+    """Replace the float32 model at ``path``, and return what was measured."""
+    samples, is_unseen = _samples(trained, data)
+    exact = outputs_of(path, images := inputs_of(job, trained, samples))
     metric, score = job.scorer_of_outputs(trained, samples if is_unseen else None, exact)
     before = {"milliseconds": file_milliseconds(path, images), "score": score(exact)}
     found = _try_methods(path, images, score, before)

@@ -45,6 +45,7 @@ def _check_later_stages(run: Run, runner: Runner) -> None:
     """Build what the later stages need, so that a bad setting shows before any training."""
     if run.splits and run.splits.test:
         runner.test_loop  # noqa: B018
+        run.job.rehearse(runner)
     if not (plan := run.plan):
         return
     count = min(plan.members, len(plan.variations))

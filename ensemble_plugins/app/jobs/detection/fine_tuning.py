@@ -25,7 +25,7 @@ TEACHER = "vit_small_patch14_dinov2.lvd142m"
 _KEPT = (
     *("amp", "baseline", "ceiling", "custom_imports", "ema", "env_cfg", "find_unused_parameters"),
     *("from_data", "load_from", "merge", "randomness", "rivals", "teachers", "tune", "unlabelled"),
-    *("validate", "visualizer"),
+    *("tiles", "validate", "visualizer"),
 )
 _SCHEDULED_HOOKS = ("EMAHook", "PipelineSwitchHook", "SyncNormHook", "YOLOXModeSwitchHook")
 _MIXING = ("Mosaic", "MixUp")
@@ -155,6 +155,7 @@ def _fine_tuning(given: dict[str, Any], source: str) -> Config:
         "job": "detection",
         "default_scope": "mmdet",
         "data_root": None,
+        "tiles": True,
         "model": model,
         "train_dataloader": _loader("trainval", train) | {"batch_size": batch},
         "test_dataloader": _loader("test", test),
@@ -164,7 +165,9 @@ def _fine_tuning(given: dict[str, Any], source: str) -> Config:
             hook for hook in given.get("custom_hooks") or () if _kind(hook) not in _SCHEDULED_HOOKS
         ],
     }
-    if _kind(student_of(model)) in _MIXED_PRECISION:
+    if _kind(student_of(model).get("backbone") or {}) == "ResNeSt":
+        settings["train_dataloader"]["drop_last"] = True  # its attention cannot normalise one image
+    if _kind(model.get("tiles") or student_of(model)) in _MIXED_PRECISION:
         settings["amp"] = "auto"
     settings["optim_wrapper"]["paramwise_cfg"] = given.get("optim_wrapper", {}).get("paramwise_cfg")
     return Config(settings | {key: given[key] for key in _KEPT if key in given})
@@ -192,6 +195,8 @@ def set_baseline(config: Config) -> None:
     own = config.get("baseline") or {}
     if stock_head and not own:
         own = {"model": {"bbox_head": {"type": stock_head, "grid": DELETE}}}
+    if config.model.get("members"):
+        own = {**own, "model": {"members": DELETE, **own.get("model", {})}}
     if not (own or config.get("merge") or config.get("teachers", config.model.get("teachers"))):
         config.teachers = [TEACHER]
     is_taught = config.get("teachers", config.model.get("teachers"))

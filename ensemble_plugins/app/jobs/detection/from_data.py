@@ -16,12 +16,12 @@ from ensemble_plugins.detection.teaching import student_of
 
 _DEFAULTS = {"epochs": 24, "object_size": 24}
 _IMAGES = 200  # which get `from_data.epochs`
-_SIDES = 320, 1024
+SIDES = 320, 1024
 _CROP = 0.8  # of the input size
 _FEWEST_DETECTIONS, _CANDIDATES_EACH = 100, 10
 
 
-class _Objects(NamedTuple):
+class Objects(NamedTuple):
     """The training boxes, each as a fraction of its photo's longer side."""
 
     sizes: np.ndarray
@@ -29,7 +29,7 @@ class _Objects(NamedTuple):
     labels: np.ndarray
 
     @classmethod
-    def of(cls, records: Sequence[Record]) -> "_Objects":
+    def of(cls, records: Sequence[Record]) -> "Objects":
         rows = [
             (*(box[2:] - box[:2]) / max(record["width"], record["height"]), each["bbox_label"])
             for record in records
@@ -45,7 +45,7 @@ class _Objects(NamedTuple):
         return [np.quantile(self.sizes[self.labels == n], quantile) for n in np.unique(self.labels)]
 
 
-def _records(config: Config, stage: str) -> list[Record]:
+def stage_records(config: Config, stage: str) -> list[Record]:
     return records_of(DATASETS.build({**config[f"{stage}_dataloader"]["dataset"], "pipeline": []}))
 
 
@@ -53,7 +53,7 @@ def _open(node: Any, key: str) -> list[dict[str, Any]]:
     return [each for each in nested_dicts(node) if each.get(key, 0) is None]
 
 
-def _resizing(config: Any, stage: str) -> list[dict[str, Any]]:
+def resizing_steps(config: Any, stage: str) -> list[dict[str, Any]]:
     """Return the steps that resize to a ``scale``, be it given or left open."""
     steps = nested_dicts(config.get(f"{stage}_dataloader"))
     return [step for step in steps if "scale" in step and not step.get("scale_factor")]
@@ -61,17 +61,21 @@ def _resizing(config: Any, stage: str) -> list[dict[str, Any]]:
 
 def scale_of(config: Any, *stages: str) -> Any:
     """Return the first size that the pipelines of these stages resize to, if there is one."""
-    scales = (step["scale"] for stage in stages for step in _resizing(config, stage))
+    scales = (step["scale"] for stage in stages for step in resizing_steps(config, stage))
     return next(filter(None, scales), None)
 
 
-def _input_side(records: Sequence[Record], object_size: int) -> int:
-    wanted = object_size / min(_Objects.of(records).by_class(0.5))
+def useful_side(records: Sequence[Record], object_size: int) -> float:
+    """Return the longer side that gives the smallest objects that size, or else the photos' own."""
     photos = np.median([max(record["width"], record["height"]) for record in records])
-    return 32 * round(np.clip(min(wanted, photos), *_SIDES) / 32)
+    return float(min(object_size / min(Objects.of(records).by_class(0.5)), photos))
 
 
-def _fit_anchors(anchors: dict[str, Any], objects: _Objects, side: int) -> None:
+def _input_side(records: Sequence[Record], object_size: int) -> int:
+    return 32 * round(np.clip(useful_side(records, object_size), *SIDES) / 32)
+
+
+def _fit_anchors(anchors: dict[str, Any], objects: Objects, side: int) -> None:
     if anchors.get("ratios", 0) is None:
         ratios = np.quantile(objects.ratios, (0.1, 0.5, 0.9))
         anchors["ratios"] = [float(f"{ratio:.2g}") for ratio in ratios]
@@ -104,7 +108,9 @@ def _fill_limits(config: Config, trained: Checkpoint | None) -> None:
     settings = final_limits(config.model)
     if keys := [key for key in ("max_per_img", "nms_pre") if settings.get(key, 0) is None]:
         stages = ("test",) if trained else ("train", "test")
-        limits = detection_limits([each for stage in stages for each in _records(config, stage)])
+        limits = detection_limits(
+            [each for stage in stages for each in stage_records(config, stage)]
+        )
         stored = final_limits(student_of(trained.config.get("model", {}))) if trained else {}
         settings.update({key: max(limits[key], stored.get(key) or 0) for key in keys})
         if (cap := settings.get("max_per_img") or 0) > _FEWEST_DETECTIONS:
@@ -113,11 +119,16 @@ def _fill_limits(config: Config, trained: Checkpoint | None) -> None:
                 proposals[key] = max(proposals[key], _CANDIDATES_EACH * cap)
 
 
-def fill_from_data(config: Config, trained: Checkpoint | None) -> None:
-    """Fill in what is ``None``: as ``trained`` had it, or else from the training boxes."""
+def rules_of(config: Config) -> dict[str, int]:
     settings = section(config, "from_data", _DEFAULTS) or _DEFAULTS
     for key, value in settings.items():
         check_count(f"from_data.{key}", value)
+    return settings
+
+
+def fill_from_data(config: Config, trained: Checkpoint | None) -> None:
+    """Fill in what is ``None``: as ``trained`` had it, or else from the training boxes."""
+    settings = rules_of(config)
     _fill_limits(config, trained)
     stored = trained.config if trained else {}
     head = config.model.get("bbox_head")
@@ -126,13 +137,15 @@ def fill_from_data(config: Config, trained: Checkpoint | None) -> None:
     trained_head = student_of(stored.get("model", {})).get("bbox_head")
     if open_anchors and isinstance(trained_head, dict) and "anchor_generator" in trained_head:
         head["anchor_generator"], open_anchors = trained_head["anchor_generator"], False
-    steps = [s for stage in ("train", "test") for s in _resizing(config, stage) if not s["scale"]]
+    steps = [
+        s for stage in ("train", "test") for s in resizing_steps(config, stage) if not s["scale"]
+    ]
     crops = _open(config.get("train_dataloader"), "crop_size")
     schedules = [] if trained else _open(config.get("train_cfg"), "max_epochs")
     if not (steps or crops or schedules or open_anchors):
         return
     scale = scale_of(stored, "test") or scale_of(config, "train", "test")
-    records = _records(config, "train") if not scale or schedules or open_anchors else []
+    records = stage_records(config, "train") if not scale or schedules or open_anchors else []
     scale = scale or (_input_side(records, settings["object_size"]),) * 2
     for step in steps:
         step["scale"] = scale
@@ -141,4 +154,5 @@ def fill_from_data(config: Config, trained: Checkpoint | None) -> None:
     for schedule in schedules:
         schedule["max_epochs"] = _epochs(len(records), settings["epochs"])
     if open_anchors:
-        _fit_anchors(anchors, _Objects.of(records), max(scale))
+        whole = "tiles" in config.model and scale_of(config, "test")
+        _fit_anchors(anchors, Objects.of(records), max(whole or scale))

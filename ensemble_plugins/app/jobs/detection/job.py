@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from mmdet.models import SingleStageDetector
 from mmdet.utils import register_all_modules
 from mmengine import Config
+from mmengine.runner import Runner
 from PIL import Image
 from torch import Tensor, nn
 
@@ -33,12 +34,14 @@ from ensemble_plugins.app.jobs.detection.export import acf as acf
 from ensemble_plugins.app.jobs.detection.export import stock
 from ensemble_plugins.app.jobs.detection.export.folder import WEIGHTS, write_export
 from ensemble_plugins.app.jobs.detection.export.whole_pass import WithImageShapes
+from ensemble_plugins.app.jobs.detection.families import RehearsalHook, check_family
 from ensemble_plugins.app.jobs.detection.fine_tuning import fine_tuned
 from ensemble_plugins.app.jobs.detection.from_data import fill_from_data
 from ensemble_plugins.app.jobs.detection.fusion import combine
 from ensemble_plugins.app.jobs.detection.teachers import set_teachers, set_unlabelled, trace_views
+from ensemble_plugins.app.jobs.detection.tiles import fill_tiles
 from ensemble_plugins.detection.host import are_compiled
-from ensemble_plugins.detection.teaching import PROJECTIONS, detector_teacher, student_of
+from ensemble_plugins.detection.teaching import TRAINING_ONLY, detector_teacher, student_of
 from ensemble_plugins.io.boxes.folders import read_box_folder
 from ensemble_plugins.io.plots import new_plot
 from ensemble_plugins.teachers.teacher import Teacher
@@ -48,7 +51,7 @@ _RESIZING = {"scale", "scale_factor", "scales", "crop_size"}
 
 class DetectionJob(Job):
     metric = "coco/bbox_mAP"
-    new_layers = ("neck.", "bbox_head.", "rpn_head.", "roi_head.", PROJECTIONS)
+    new_layers = ("neck.", "bbox_head.", "rpn_head.", "roi_head.", *TRAINING_ONLY)
 
     write_demo_data = staticmethod(write_demo_data)
     set_model = staticmethod(set_backbone)
@@ -61,6 +64,7 @@ class DetectionJob(Job):
         )
 
     def adapt(self, config: Config, data: Path | None, options: Collection[str]) -> Config:
+        check_family(config.get("model") or {})
         return config if data is None else fine_tuned(config, data, options)
 
     def configure(self, config: Config, trained: Checkpoint | None) -> None:
@@ -80,6 +84,8 @@ class DetectionJob(Job):
             follow_coco_files(config, trained)
             check_mmdet_data(config, training=not trained)
             fill_sizes(config, trained)
+            check_family(config.model)
+            fill_tiles(config, trained)
             fill_from_data(config, trained)
             fill_normalisation(config, trained)
             if not trained:
@@ -91,6 +97,10 @@ class DetectionJob(Job):
         stored = student_of(trained.config.get("model", {})).get("bbox_head", {}) if trained else {}
         if "grid" in head and "grid" in stored:
             head["grid"] = stored["grid"]
+
+    def rehearse(self, runner: Runner) -> None:
+        if not str(runner.cfg.model.type).endswith("ACFDetector"):  # slow until it is trained
+            runner.register_hook(RehearsalHook())
 
     def as_teacher(self, source: Checkpoint | Path) -> Teacher:
         checkpoint = source if isinstance(source, Checkpoint) else Checkpoint.read(source / WEIGHTS)
@@ -109,11 +119,13 @@ class DetectionJob(Job):
         return as_lists | {"levels": checkpoint.levels}
 
     def deployed(self, checkpoint: Checkpoint) -> tuple[nn.Module, Tensor]:
-        """The network takes normalised images and returns the head's maps, before NMS."""
+        """The network takes normalised images or tiles, and returns the head's maps, before NMS."""
         if acf.is_face_detector(checkpoint):
             return acf.deployed(checkpoint)
         steps = stock.stock_config(checkpoint)["test_dataloader"]["dataset"]["pipeline"]
         scale = next((step["scale"] for step in steps if step.get("scale")), (640, 640))
+        if tiles := student_of(checkpoint.config["model"]).get("tiles"):
+            scale = tiles["size"], tiles["size"]
         width, height = (-(-side // 32) * 32 for side in scale)
         detector = stock.stock_detector(checkpoint)
         is_dense = isinstance(detector, SingleStageDetector)

@@ -29,14 +29,15 @@ _LARGEST_WHOLE = 1024
 
 
 def set_teachers(config: Config, trained: Checkpoint | None) -> None:
-    """Put the model in a ``TaughtDetector`` if it has teachers. A test loads none of them."""
+    """Put the model in a ``TaughtDetector`` if it has teachers or members. A test needs neither."""
     if trained:
         was_taught = is_taught(trained.config.get("model", config.model))
         config.model = taught(config.model, []) if was_taught else student_of(config.model)
         return
     given = config.get("teachers", config.model.get("teachers"))
     teachers = [given] if isinstance(given, str) else list(given or ())
-    config.model = taught(config.model, teachers) if teachers else student_of(config.model)
+    is_helped = teachers or config.model.get("members")
+    config.model = taught(config.model, teachers) if is_helped else student_of(config.model)
     if teachers:  # where the engine looks, to score no image that one of them trained on
         config.teachers = teachers
         _take_settings(config)
@@ -56,8 +57,10 @@ def _take_settings(config: Config) -> None:
 
 def trace_views(config: Config) -> None:
     """Have each training sample say what it shows, so that a teacher sees an image only once."""
-    if not is_taught(config.model):
+    if not config.model.get("teachers"):
         return
+    if "tiles" in config.model:  # whose objects a teacher could not see in the whole photo
+        config.model.setdefault("whole_size", None)
     scale = scale_of(config, "test", "train") or WHOLE_SIZE
     side = int(np.clip(np.max(scale), WHOLE_SIZE, _LARGEST_WHOLE))
     if config.model.setdefault("whole_size", side):
@@ -88,10 +91,12 @@ def set_unlabelled(config: Config) -> None:
     """End the training pipeline with ``AddUnlabelled``, without any copy of a held-out image."""
     if not (folder := config.get("unlabelled")):
         return
-    if not is_taught(config.model):
+    if not config.model.get("teachers"):
         raise ValueError("a detector learns from unlabelled images through teachers: add --teacher")
     paths = expand_images([Path(folder)])
     kept = without_near_copies(paths, sorted(_held_out(config)))
+    if "tiles" in config.model:
+        raise ValueError("unlabelled images are not cut into tiles: leave out --unlabelled")
     step = {
         "type": "AddUnlabelled",
         "folder": str(folder),

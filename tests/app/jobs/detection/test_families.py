@@ -1,75 +1,26 @@
-"""mmdet's other families of detectors, each shrunk, from training to a prediction."""
+"""What single families of mmdet's detectors need, and the flags of its scripts."""
 
 import pickle
 from pathlib import Path
 
 import pytest
 import torch
-from mmengine import Config
 
-from ensemble_plugins.app.engine.checkpoints.checkpoint import config_text
-from ensemble_plugins.app.engine.config.editing import nested_dicts
 from ensemble_plugins.app.engine.config.loading import load_config
 from ensemble_plugins.app.engine.runner.hooks.saving import ResumableHook
 from ensemble_plugins.app.jobs.detection.job import DetectionJob
 from ensemble_plugins.app.stored.earlier_runs import follow_earlier_runs
-from ensemble_plugins.io.shipped import find_config
+from tests.app.jobs.detection.test_contract import BRIEF, shrunk
 from tests.app.jobs.detection.test_fine_tuning import configured, write_voc  # noqa: F401
 
 JOB = DetectionJob()
 FASTER = "faster_rcnn/faster-rcnn_r50_fpn_1x_coco"
 RETINANET = "retinanet/retinanet_r50_fpn_1x_coco"
-BRIEF = "--cfg-options", "train_cfg.max_epochs=1", "ema=None", "load_from=None"
-SMALLER = {"num_layers": 1, "feedforward_channels": 16, "fc_out_channels": 16, "num": 16}
-SMALLER |= {"num_queries": 20, "num_dn_queries": 4, "topk": 9, "max_per_img": 20}
-
-
-def shrunk(name):
-    """Write one of mmdet's configs with a narrow backbone, few layers and images of 64 px."""
-    config = Config.fromfile(find_config(f"mmdet::{name}")).to_dict()
-    backbone, neck = config["model"]["backbone"], config["model"].get("neck")
-    backbone["init_cfg"] = None
-    if backbone["type"] == "ResNet":
-        narrower = 8 * (4 if backbone["depth"] > 34 else 1)
-        backbone.update(depth=18, base_channels=8, stem_channels=8)
-        widths = neck["in_channels"]
-        is_one = isinstance(widths, int)
-        neck["in_channels"] = widths // narrower if is_one else [w // narrower for w in widths]
-    for node in nested_dicts(config["model"]):
-        node.update({key: SMALLER[key] for key in node.keys() & SMALLER.keys()})
-    for step in nested_dicts([config["train_dataloader"], config["test_dataloader"]]):
-        step.update(dict.fromkeys(step.keys() & {"scale", "size"}, (64, 64)))
-        step.update({"scales": [(64, 64)]} if "scales" in step else {})
-        step.update({"crop_size": (64, 64)} if step.get("crop_size") else {})
-    Path("small.py").write_text(config_text(config))
-    return "small.py"
 
 
 @pytest.fixture
 def data(cli, write_voc):  # noqa: F811
     return "--data", write_voc(Path("data"))
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        FASTER,
-        "dino/dino-4scale_r50_8xb2-12e_coco",
-        "centernet/centernet_r18_8xb16-crop512-140e_coco",
-        "ssd/ssdlite_mobilenetv2-scratch_8xb24-600e_coco",
-    ],
-)
-def test_a_family_trains_tests_exports_and_predicts(cli, data, name):
-    trained = cli.json("train", shrunk(name), *data, "--work-dir", "run", *BRIEF)
-    assert trained["flops"] > trained["parameters"] > 0
-    tested = cli.json("test", "run/final.pth", "run/final.pth", *data)
-    assert tested["coco/bbox_mAP"] == trained["coco/bbox_mAP"]
-    cli("export", "run/final.pth", "export")
-    found = [
-        cli.lines("predict", model, "data/test/3.jpg") for model in ("run/final.pth", "export")
-    ]
-    assert found[0] == found[1]
-    assert found[0][0]["detections"]
 
 
 def test_a_second_stage_has_room_for_a_crowd(tmp_path, write_voc):  # noqa: F811

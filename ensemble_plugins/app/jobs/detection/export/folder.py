@@ -18,6 +18,7 @@ from ensemble_plugins.io.weights import write_weights
 WEIGHTS = "model.pth"
 _SOURCES = Path(ensemble_plugins.__file__).parent
 _OPS, _TIMM, _ACF = "mmcv_lite_ops", "timm_backbone", "acf_detector"
+_TILED = "tiled_detector"
 _ACF_MODULES = {
     "core": ("checks", "grid"),
     "detection/acf": (
@@ -51,6 +52,8 @@ def _code_for(model: dict[str, Any]) -> dict[str, str]:
     files = {f"{_OPS}.py": _source("detection/host/mmcv_ops") + "\n\nprovide()\n"}
     if "TimmBackbone" in kinds:
         files[f"{_TIMM}.py"] = _source("detection/backbone")
+    if "TiledDetector" in kinds:
+        files[f"{_TILED}.py"] = _source("detection/tiled")
     if "ACFDetector" in kinds:
         files[f"{_ACF}/__init__.py"] = _ACF_INIT
         for package, names in _ACF_MODULES.items():

@@ -132,6 +132,8 @@ class Detect(nn.Module):
     def __init__(self, detector: Any, heads: Sequence[str]) -> None:
         super().__init__()
         head = getattr(detector, "bbox_head", detector)
+        if hasattr(detector, "tile_size"):
+            raise _unsupported("a detector that predicts in tiles")
         if type(head).__name__ not in heads or not head.loss_cls.use_sigmoid:
             raise _unsupported(
                 f"{type(head).__name__}, only {', '.join(heads)} with sigmoid scores"

@@ -16,19 +16,27 @@ from torch import Tensor
 
 from ensemble_plugins.app.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.app.engine.config.editing import nested_dicts
+from ensemble_plugins.app.jobs.detection.families import check_family
 from ensemble_plugins.detection.data import as_float32, naming_shape, with_image
 from ensemble_plugins.detection.heads import STOCK_HEADS
-from ensemble_plugins.detection.teaching import PROJECTIONS, student_of
+from ensemble_plugins.detection.teaching import TRAINING_ONLY, student_of
 
 VISUALIZER = {
     "type": "DetLocalVisualizer",
     "vis_backends": [{"type": "LocalVisBackend"}],
 }
 META_KEYS = ("img_id", "img_path", "ori_shape", "img_shape", "scale_factor")
-# What mmdet finds by name outside its registries: in mmcv.ops, and the steps of FPG.
+# What mmdet finds by name outside its registries: mmcv.ops, FPG's and Cascade RPN's steps.
 _LOOKED_UP = (
     *("nms", "soft_nms", "RoIAlign", "RoIPool", "SimpleRoIAlign", "DeformRoIPoolPack"),
-    *("ModulatedDeformRoIPoolPack", "conv", "interpolation_conv", "last_conv"),
+    *(
+        "ModulatedDeformRoIPoolPack",
+        "conv",
+        "interpolation_conv",
+        "last_conv",
+        "dilation",
+        "offset",
+    ),
 )
 
 
@@ -57,6 +65,7 @@ def model_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
             node["model_kwargs"] = without_sources(node)["model_kwargs"]
         node.pop("pretrained", None)
+    check_family(model)  # two of which would run the config file that the checkpoint names
     check_types(model, checkpoint)
     return model
 
@@ -74,6 +83,7 @@ def stock_config(checkpoint: Checkpoint) -> dict[str, Any]:
             node.pop("grid", None)
         if _is(node, "GridDetector"):
             node["type"] = "SingleStageDetector"
+            model.pop("parts", None)  # beside `tiles`, if the detector has them
             node.pop("parts", None)
         if steps := node.get("batch_augments"):
             node["batch_augments"] = [s for s in steps if not _is(s, "BatchOccluders")] or None
@@ -105,7 +115,7 @@ def stock_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _student_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
     weights = copy.copy(checkpoint.state_dict)  # keeps the layers' version numbers
-    for key in [key for key in weights if key.startswith(PROJECTIONS)]:
+    for key in [key for key in weights if key.startswith(TRAINING_ONLY)]:
         del weights[key]
     return weights
 
