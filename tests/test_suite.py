@@ -21,7 +21,9 @@ def test_the_tables_are_those_of_the_committed_scores(page):
     assert with_tables(text, read_manifest()) == text, "run: python -m benchmarks.suite tables"
 
 
-@pytest.mark.parametrize("study", read_manifest().values(), ids=lambda study: study.name)
+@pytest.mark.parametrize(
+    "study", [s for s in read_manifest().values() if not s.alone], ids=lambda study: study.name
+)
 def test_each_arm_is_the_config_that_it_names(study, request, monkeypatch):
     monkeypatch.chdir(request.config.rootpath)
     names = [name for name in study.arms if name not in ("ensemble", "baseline")]

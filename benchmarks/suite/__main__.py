@@ -8,7 +8,7 @@ from unittest import mock
 
 from benchmarks.suite.budgets import run_alone
 from benchmarks.suite.manifest import MANIFEST, RESULTS, read_manifest
-from benchmarks.suite.picture import PICTURE, draw_gains
+from benchmarks.suite.picture import LATENCY, PICTURE, draw_gains, draw_latency
 from benchmarks.suite.running import run_study
 from benchmarks.suite.splits import LABELLED, MARKET, SPLITS, write_splits
 from benchmarks.suite.tables import PAGES, with_tables
@@ -37,6 +37,7 @@ def main() -> None:
         for page in PAGES:
             page.write_text(with_tables(page.read_text("utf-8"), read_manifest()), "utf-8")
         draw_gains(read_manifest(), PICTURE)
+        draw_latency(read_manifest()["latency"], LATENCY)
         return
     studies, device = read_manifest(args.manifest, args.results), choose_device(args.device)
     if args.study not in studies:

@@ -21,7 +21,14 @@ _ROOT = Path(__file__).parents[2]
 PAGES = [_ROOT / "README.md", _ROOT / "docs/results.md"]
 _ACRONYMS = {"bccd": "BCCD", "cifar10": "CIFAR-10", "fddb": "FDDB"}
 _PUBLISHED = Path(__file__).with_name("published.toml")
-_TEACHERS = {"convnext_tiny.fb_in22k": "ConvNeXt-T", "vit_small_patch14_dinov2.lvd142m": "DINOv2-S"}
+_BACKBONES = {
+    "convnext_tiny.fb_in22k": "ConvNeXt-T",
+    "efficientnet_b0.ra_in1k": "EfficientNet-B0",
+    "mobilenetv3_small_100.lamb_in1k": "MobileNetV3-small",
+    "mobilenetv4_conv_small.e2400_r224_in1k": "MobileNetV4-small",
+    "resnet18.a1_in1k": "ResNet-18",
+    "vit_small_patch14_dinov2.lvd142m": "DINOv2-S",
+}
 Runs = dict[str, list[dict[str, Any]]]
 Rows = list[list[str]]
 
@@ -121,7 +128,7 @@ def _teacher_rows(study: Study, base: Runs) -> Rows:
     by_title: dict[str, Runs] = defaultdict(dict)
     for name, scores in stored.items():
         for each in scores["members"] if scores else ():
-            by_title[f"*teacher: {_TEACHERS.get(each['name'], each['name'])}*"][name] = [each]
+            by_title[f"*teacher: {_BACKBONES.get(each['name'], each['name'])}*"][name] = [each]
         if scores and scores["committee"]:
             by_title["*ceiling: the committee of teachers*"][name] = [scores["committee"]]
     rows = []
@@ -227,6 +234,26 @@ def rates(study: Study) -> Rows:
     return rows
 
 
+def deployed_runs(study: Study, name: str) -> dict[str, dict[str, Any]]:
+    """Return each arm's run on one set, of a study whose arms train alone."""
+    return {arm: run for arm in study.arms if (run := study.stored(name, arm, "seed0"))}
+
+
+def backbone_title(run: dict[str, Any]) -> str:
+    return f"{_BACKBONES.get(run['backbone'], run['backbone'])}, {run['size']} px"
+
+
+def budgets(study: Study) -> Rows:
+    """Each run's backbone, and the time and score of the file that it deploys."""
+    rows = [["Set", "Recipe", "Backbone", "ms", "Score"]]
+    for name, title in zip(study.sets, _titles(study), strict=True):
+        for arm, run in deployed_runs(study, name).items():
+            taken = f"{run['milliseconds']:.1f}" + " in int8" * bool(run.get("int8"))
+            cells = backbone_title(run), taken, f"{100 * run[study.metric]:.1f}"
+            rows.append([title, study.arms[arm].title, *cells])
+    return rows
+
+
 def published(studies: dict[str, Study]) -> Rows:
     """Each published method, beside its paper's figure."""
     rows = [["Method", "Published", "Here", "Seeds", "Gain here"]]
@@ -265,7 +292,7 @@ def beside(studies: dict[str, Study]) -> Rows:
 
 _KINDS: dict[str, Callable[[Study], Rows]] = {
     kind.__name__: kind
-    for kind in (scores, taught, reproduced, alone, headline, gains, measures, rates)
+    for kind in (scores, taught, reproduced, alone, headline, gains, measures, rates, budgets)
 }
 _ACROSS_STUDIES = {kind.__name__: kind for kind in (published, backbones, beside)}
 

@@ -1,6 +1,5 @@
 """``model.name="auto"``: the best backbone and input size within ``max_latency``."""
 
-import json
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -13,7 +12,6 @@ from mmengine import Config
 from mmengine.dist import barrier, is_main_process
 from mmengine.registry import DATASETS
 
-from ensemble_plugins import __version__
 from ensemble_plugins.app.engine.config.editing import DELETE, overridden
 from ensemble_plugins.app.engine.config.errors import config_errors
 from ensemble_plugins.app.engine.data.sampling import class_sample
@@ -32,7 +30,6 @@ from ensemble_plugins.core.ranks import from_all_ranks
 from ensemble_plugins.core.sizes import Size, height_and_width
 from ensemble_plugins.io.atomic import to_json, write_json
 from ensemble_plugins.io.progress import say
-from ensemble_plugins.io.remembered import remembered
 from ensemble_plugins.teachers.frozen import Teachers
 from ensemble_plugins.teachers.loading import module_teacher, say_origin
 from ensemble_plugins.teachers.passing import pass_images
@@ -110,39 +107,23 @@ class _Judge:
         frozen = Teachers(module_teacher(network, row["name"], row["size"]), network.pretrained_cfg)
         return frozen, PlainImages(self.run, frozen, self.paths)
 
-    def _score(self, row: Row, int8: str | None) -> tuple[str, float]:
-        """Return the metric's name and value, which a later command takes from the cache."""
-        frozen, images = self._frozen(row)
-        network, device = frozen.teachers[0].network, torch.device(self.run.device)
-        precision = training_precision(self.run.config, self.run.device)
-
-        def vectors() -> torch.Tensor:
-            if not int8:
-                with precision:
-                    teachers = [(frozen.teachers[0], False)]
-                    return pass_images(teachers, images, frozen.normalisation, device).vectors[0]
-            pixels = torch.stack(images.__getitems__([*range(len(images))])).contiguous()
-            with tempfile.TemporaryDirectory() as folder:
-                exact, small = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
-                onnx_files.write_onnx(network, pixels[:2], exact)
-                onnx_files.quantise(exact, small, int8, pixels)
-                return outputs_of(small, pixels)
-
-        weights = [each.detach().double().sum().item() for each in network.parameters()]
-        settings = __version__, self.run.config.job, self.run.config.get("amp"), device.type, int8
-        key = repr((settings, row["name"], weights, images.digests, self.labels.tolist())).encode()
-        found = remembered(
-            key, lambda: to_json(self.job.frozen_score(vectors(), self.labels)).encode()
-        )
-        metric, score = json.loads(found)
-        return metric, score
-
     def score(self, row: Row) -> Row:
-        self.metric, score = self._score(row, None)
+        (frozen, images), device = self._frozen(row), torch.device(self.run.device)
+        with training_precision(self.run.config, self.run.device):
+            passed = pass_images(
+                [(frozen.teachers[0], False)], images, frozen.normalisation, device
+            )
+        self.metric, score = self.job.frozen_score(passed.vectors[0], self.labels)
         return row | {"score": score}
 
     def score_in_int8(self, row: Row) -> float:
-        return self._score(row, row["int8"])[1]
+        frozen, images = self._frozen(row)
+        pixels = torch.stack(images.__getitems__([*range(len(images))])).contiguous()
+        with tempfile.TemporaryDirectory() as folder:
+            exact, small = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
+            onnx_files.write_onnx(frozen.teachers[0].network, pixels[:2], exact)
+            onnx_files.quantise(exact, small, row["int8"], pixels)
+            return self.job.frozen_score(outputs_of(small, pixels), self.labels)[1]
 
 
 def _budget(run: Run) -> float:
