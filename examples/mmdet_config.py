@@ -1,4 +1,4 @@
-"""One of mmdet's own detectors, with a teacher, for mmdet's own train.py.
+"""One of mmdet's own detectors, with members and a teacher, for mmdet's own train.py.
 
 In a folder that holds data/coco: ensemble-plugins run mmdet::train.py examples/mmdet_config.py
 """
@@ -9,6 +9,7 @@ custom_imports = dict(imports=["ensemble_plugins.detection"])
 model = dict(
     type="TaughtDetector",
     student=dict(type="RetinaNet"),  # the rest of `model` still describes it
+    members=16,
     teachers=["vit_small_patch14_dinov2.lvd142m"],
 )
 

@@ -75,8 +75,19 @@ def test_the_merging_snippet_trains_its_student_with_timm_alone(python, snippets
     assert python(code, without=OPTIONAL - {"timm"}).stdout.endswith("True\n")
 
 
+def test_the_mmdet_snippet_gives_an_inherited_detector_members(snippets, tmp_path):
+    (tmp_path / "config.py").write_text(snippets("mmdet.md")[0])
+    config = load_config(str(tmp_path / "config.py"))
+    from mmdet.registry import MODELS
+    from mmdet.utils import register_all_modules
+
+    register_all_modules()
+    weights = MODELS.build(config.model).members.weights
+    assert [each.shape for each in weights] == [(80, 1024), (80, 2048)]
+
+
 def test_the_mmdet_snippet_builds_a_grid_head(snippets, tmp_path):
-    (tmp_path / "config.py").write_text(snippets("mmdet.md")[1])
+    (tmp_path / "config.py").write_text(snippets("mmdet.md")[2])
     config = load_config(str(tmp_path / "config.py"))
     from mmdet.registry import MODELS
     from mmdet.utils import register_all_modules
@@ -87,7 +98,7 @@ def test_the_mmdet_snippet_builds_a_grid_head(snippets, tmp_path):
 
 def test_the_mmdet_snippet_teaches_an_inherited_detector(snippets, tmp_path):
     config = load_config(
-        str(config_with(tmp_path, "detection/grid_demo", snippets("mmdet.md")[:1]))
+        str(config_with(tmp_path, "detection/grid_demo", snippets("mmdet.md")[1:2]))
     )
     from mmdet.registry import MODELS
     from mmdet.utils import register_all_modules

@@ -53,4 +53,5 @@ def test_mmdets_script_trains_the_config(python, tmp_path, photo, demo_run):
     command = "-m", "ensemble_plugins", "run", "mmdet::train.py", ROOT / "examples/mmdet_config.py"
     done = python(*command, "--work-dir", "run", "--cfg-options", *options, cwd=tmp_path)
     assert "loss_teachers" in done.stdout + done.stderr
+    assert "loss_members" in done.stdout + done.stderr
     assert (tmp_path / "run/epoch_1.pth").is_file()

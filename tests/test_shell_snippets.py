@@ -202,7 +202,7 @@ def mmdets_script(shell):
         Path("data/coco", part).mkdir()
         Image.new("RGB", (64, 64)).save(f"data/coco/{part}/1.jpg")
         Path(f"data/coco/annotations/instances_{part}.json").write_text(json.dumps(labels))
-    Path("my_config.py").write_text(shell.fixture("snippets")("mmdet.md")[1])
+    Path("my_config.py").write_text(shell.fixture("snippets")("mmdet.md")[2])
     training, export = (words[1:] for words in shell.lines)
     short = (
         "model.backbone.depth=18 model.backbone.init_cfg=None model.backbone.base_channels=4 "
