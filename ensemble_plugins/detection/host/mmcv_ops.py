@@ -173,7 +173,9 @@ class StandIn(ModuleType):
     def sigmoid_focal_loss_backward(
         self, logits: Tensor, labels: Tensor, weight: Tensor, out: Tensor, **settings: float
     ) -> None:
-        op = partial(_focal_loss, labels=labels, weight=weight, **settings)
+        def op(logits: Tensor) -> Tensor:
+            return _focal_loss(logits, labels, weight, **settings)
+
         _write_gradients([out], op, [logits], torch.ones_like(out))
 
     def roi_align_forward(

@@ -14,6 +14,7 @@ from ensemble_plugins.app.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.app.engine.config.editing import DELETE, loader_nodes, nested_dicts
 from ensemble_plugins.app.jobs.detection.export import stock
 from ensemble_plugins.app.jobs.detection.from_data import final_limits
+from ensemble_plugins.app.jobs.detection.tiles import drop_tiles
 from ensemble_plugins.detection.heads import STOCK_HEADS
 from ensemble_plugins.detection.teaching import student_of
 from ensemble_plugins.io.progress import say
@@ -101,18 +102,26 @@ def _loader(split: str, pipeline: list[Any]) -> dict[str, Any]:
     }
 
 
-def _stored(path: str) -> dict[str, Any]:
-    """Return what fine-tuning takes from a checkpoint's config. It imports and opens nothing."""
-    checkpoint = Checkpoint.read(path)
-    train, test = _pipelines(copy.deepcopy(checkpoint.config), path)
+def stored_pipelines(stored: dict[str, Any], checkpoint: Checkpoint) -> tuple[list[Any], list[Any]]:
+    """Return the pipelines of a checkpoint's config, with nothing that would import or open."""
+    train, test = _pipelines(copy.deepcopy(stored), str(checkpoint.path))
     stock.check_types([train, test], checkpoint)
     for node in nested_dicts([train, test]):
         node.pop("backend_args", None)
         node.pop("file_client_args", None)
+    return train, test
+
+
+def _stored(path: str) -> dict[str, Any]:
+    """Return what fine-tuning takes from a checkpoint's config. It imports and opens nothing."""
+    checkpoint = Checkpoint.read(path)
+    model, stored = stock.model_config(checkpoint), copy.deepcopy(checkpoint.config)
+    drop_tiles(model, stored)
+    train, test = stored_pipelines(stored, checkpoint)
     batch = checkpoint.config.get("train_dataloader", {}).get("batch_size", _LARGEST_BATCH)
     groups = checkpoint.config.get("optim_wrapper", {}).get("paramwise_cfg")
     return {
-        "model": stock.model_config(checkpoint),
+        "model": model,
         "train_dataloader": {"batch_size": batch, "dataset": {"pipeline": train}},
         "test_dataloader": {"dataset": {"pipeline": test}},
         "optim_wrapper": {"paramwise_cfg": groups or {"bypass_duplicate": True}},
@@ -167,7 +176,7 @@ def _fine_tuning(given: dict[str, Any], source: str) -> Config:
     }
     if _kind(student_of(model).get("backbone") or {}) == "ResNeSt":
         settings["train_dataloader"]["drop_last"] = True  # its attention cannot normalise one image
-    if _kind(model.get("tiles") or student_of(model)) in _MIXED_PRECISION:
+    if _kind(student_of(model)) in _MIXED_PRECISION:
         settings["amp"] = "auto"
     settings["optim_wrapper"]["paramwise_cfg"] = given.get("optim_wrapper", {}).get("paramwise_cfg")
     return Config(settings | {key: given[key] for key in _KEPT if key in given})

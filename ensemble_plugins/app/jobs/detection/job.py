@@ -35,7 +35,7 @@ from ensemble_plugins.app.jobs.detection.export import stock
 from ensemble_plugins.app.jobs.detection.export.folder import WEIGHTS, write_export
 from ensemble_plugins.app.jobs.detection.export.whole_pass import WithImageShapes
 from ensemble_plugins.app.jobs.detection.families import RehearsalHook, check_family
-from ensemble_plugins.app.jobs.detection.fine_tuning import fine_tuned
+from ensemble_plugins.app.jobs.detection.fine_tuning import fine_tuned, stored_pipelines
 from ensemble_plugins.app.jobs.detection.from_data import fill_from_data
 from ensemble_plugins.app.jobs.detection.fusion import combine
 from ensemble_plugins.app.jobs.detection.teachers import set_teachers, set_unlabelled, trace_views
@@ -97,6 +97,16 @@ class DetectionJob(Job):
         stored = student_of(trained.config.get("model", {})).get("bbox_head", {}) if trained else {}
         if "grid" in head and "grid" in stored:
             head["grid"] = stored["grid"]
+
+    def student_config(self, config: Config, member: Checkpoint) -> Config:
+        """A merged detector has tiles if its members had, whatever the new data would suggest."""
+        config = super().student_config(config, member)
+        if "tiles" in config.model:
+            train, test = stored_pipelines(member.config, member)
+            config.train_dataloader.dataset.pipeline = train
+            config.test_dataloader.dataset.pipeline = test
+        config.tiles = False
+        return config
 
     def rehearse(self, runner: Runner) -> None:
         if not str(runner.cfg.model.type).endswith("ACFDetector"):  # slow until it is trained

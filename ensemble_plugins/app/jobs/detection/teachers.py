@@ -93,10 +93,12 @@ def set_unlabelled(config: Config) -> None:
         return
     if not config.model.get("teachers"):
         raise ValueError("a detector learns from unlabelled images through teachers: add --teacher")
+    if "tiles" in config.model:
+        raise ValueError(
+            "unlabelled images are not cut into tiles: leave them out, or set tiles=False"
+        )
     paths = expand_images([Path(folder)])
     kept = without_near_copies(paths, sorted(_held_out(config)))
-    if "tiles" in config.model:
-        raise ValueError("unlabelled images are not cut into tiles: leave out --unlabelled")
     step = {
         "type": "AddUnlabelled",
         "folder": str(folder),

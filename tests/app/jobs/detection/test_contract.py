@@ -143,7 +143,7 @@ def shrunk(name):
 def test_a_family_works_with_members_or_is_refused_by_name(cli, write_voc, family):  # noqa: F811
     data = "--data", write_voc(Path("data"))
     config = shrunk(f"{family}/{FAMILIES[family]}")
-    train = "train", config, *data, "--work-dir", "run", *BRIEF, "model.members=4"
+    train = "train", config, *data, "--work-dir", "run", *BRIEF, "ema=True", "model.members=4"
     if family in REFUSED:
         assert REFUSED[family] in cli.error(*train)
         assert not [*Path().rglob("*.pth")]

@@ -13,6 +13,7 @@ from mmengine.structures import InstanceData
 from scipy import ndimage
 
 from ensemble_plugins.app.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.app.jobs.detection.from_data import scale_of
 from tests.app.jobs.detection.test_fine_tuning import RTMDET, SMALL, configured, write_voc  # noqa: F401
 
 DEFAULT = "detection/taught_atss"
@@ -68,6 +69,7 @@ def test_objects_in_a_long_strip_keep_their_size(tmp_path, write_voc, name, opti
     [
         ([], {"tiles": False}),
         ([], {"test_dataloader.dataset.pipeline.1.scale": (640, 640)}),
+        ([], {"train_dataloader.dataset.pipeline.2.scale": (640, 640)}),
         ([("b", 0, 0, 3000, 250)], {}),  # which no tile could hold
     ],
 )
@@ -87,6 +89,17 @@ def test_tiles_go_from_training_into_a_test_and_an_export(cli, write_voc, python
         assert cli.json("test", *tested)["flops"] == trained["flops"] < 1e10
     assert "predicts in tiles" in cli.error("export", "run/final.pth", "boxes", "--onnx-boxes")
     cli("export", "run/final.pth", "export")
+    small = write_voc(Path("small"))
+    for start in "run/final.pth", "export/model.pth":  # new data decides anew
+        assert configured(start, small).model.type == "ATSS"
+        assert (
+            configured(start, data[1]).train_dataloader.dataset.pipeline[2]["type"]
+            == "ObjectWindow"
+        )
+    cli("merge", *["run/final.pth"] * 2, "--config", DEFAULT, "--work-dir", "merged", *given)
+    merged, one = (Checkpoint.read(f"{name}/final.pth").config for name in ("merged", "run"))
+    assert merged["model"]["tiles"] == one["model"]["tiles"]
+    assert scale_of(merged, "test") == scale_of(one, "test")
     (predicted,) = cli.lines("predict", "run/final.pth", "data/test/3.jpg")
     script = (
         "import sys; from mmengine import Config; config = Config.fromfile('export/config.py');"

@@ -51,7 +51,8 @@ class TimeAverageHook(EMAHook):
     def after_train(self, runner: Runner) -> None:
         self.ema_model.steps.add_(-self.ema_model.steps % self.ema_model.interval)
         self.ema_model.update_parameters(self.src_model)  # the last steps count too
-        self.src_model.load_state_dict(self.ema_model.module.state_dict())
+        # Not strict, since a model may have given some layers a second name, as DDQ does.
+        self.src_model.load_state_dict(self.ema_model.module.state_dict(), strict=False)
         if self.measure:
             refresh_statistics(self.job, self.src_model, runner.cfg)
         self.ended = True
