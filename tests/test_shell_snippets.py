@@ -45,7 +45,7 @@ CLASSIFIER = "train_dataloader.batch_size=8 baseline.choose=None"
 EMBEDDING = "choose=None model.trained_blocks=None train_dataloader.sampler.images=120"
 SHORT = {
     "classification/demo": f"{ONE_EPOCH} baseline.choose=None",
-    "classification/auto": f"model.pretrained=False {ONE_EPOCH} train_dataloader.batch_size=8",
+    "classification/auto": f"model.pretrained=False {ONE_EPOCH} {CLASSIFIER}",
     "classification/ensemble_resnet18": f"{IMAGES} {CLASSIFIER}",
     "retrieval/bier_resnet18": f"{IMAGES} {EMBEDDING}",
     "retrieval/ensemble_resnet18": f"{IMAGES} {EMBEDDING}",
@@ -74,6 +74,9 @@ class Shell:
         if "--model" in words and options:
             words = [*words]
             words[words.index("--model") + 1] = "test_resnet"
+        if "classification/auto" in words:
+            self.fixture("untrained_candidates")
+            words = [*words, "--candidate", "test_resnet:32"]
         if "compare" in words:
             words = [*words, "--seeds", "1", *["--tune", "1"] * ("--tune" in words)]
         return [*words, *["--cfg-options"] * bool(options), *options]
@@ -263,9 +266,6 @@ def taught_classifier(shell):
 @scene("suggest")
 def choosing(shell):
     shell.photos("photos")
-    shell.fixture("untrained_candidates")
-    for words in shell.lines:
-        words += "--candidate", "test_resnet:32"
     assert "accuracy" in json.loads(shell.run())
 
 
