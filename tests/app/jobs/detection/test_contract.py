@@ -86,7 +86,7 @@ FAMILIES = {
     "vfnet": "vfnet_r50_fpn_1x_coco",
     "yolo": "yolov3_mobilenetv2_8xb24-320-300e_coco",
     "yolof": "yolof_r50-c5_8xb8-1x_coco",
-    "yolox": "yolox_nano_8xb8-300e_coco",
+    "yolox": "yolox_tiny_8xb8-300e_coco",
 }
 REFUSED = {
     "carafe": "needs compiled mmcv",
@@ -114,7 +114,8 @@ def shrunk(name):
         node.pop("pretrained", None)
         if node.get("conv_cfg") == {"type": "ConvAWS"}:  # which overflows on random weights
             node["conv_cfg"] = None
-        node.update({"std": [57] * 3} if node.get("std") else {})  # as random weights need it
+        if isinstance(node.get("std"), list):  # Caffe's 1 overflows on random weights
+            node["std"] = [57] * 3
         node.update({"init_cfg": None} if "checkpoint" in str(node.get("init_cfg")) else {})
     if backbone.get("type") == "ResNet" and neck and backbone["norm_cfg"]["type"] == "BN":
         needs_depth = backbone.keys() & {"dcn", "plugins"}
