@@ -1,4 +1,4 @@
-"""The default: ATSS on EfficientNet-B0 or any --model, with members, for a folder of boxes."""
+"""ATSS with members and a long schedule, on EfficientNet-B0 or any --model, for your boxes."""
 
 _base_ = "./taught_atss.py"
 

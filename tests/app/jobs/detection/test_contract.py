@@ -144,7 +144,9 @@ def shrunk(name):
 def test_a_family_works_with_members_or_is_refused_by_name(cli, write_voc, family):  # noqa: F811
     data = "--data", write_voc(Path("data"))
     config = shrunk(f"{family}/{FAMILIES[family]}")
-    train = "train", config, *data, "--work-dir", "run", *BRIEF, "ema=True", "model.members=4"
+    # With the statistics of three images, an untrained YOLOX gives boxes of infinite size.
+    ema = "ema.measure=False" if family == "yolox" else "ema=True"
+    train = "train", config, *data, "--work-dir", "run", *BRIEF, ema, "model.members=4"
     if family in REFUSED:
         assert REFUSED[family] in cli.error(*train)
         assert not [*Path().rglob("*.pth")]
