@@ -41,14 +41,12 @@ def draw_latency(study: Study, path: Path) -> None:
             point = run["milliseconds"], 100 * run[study.metric]
             if study.arms[arm].timm_as:
                 axes.plot(*point, "x", color="#c2410c", label="timm's train.py")
-                continue
-            kind = ("auto", "#1f6fb2") if run["choosing_seconds"] else ("by hand", "#8a949e")
-            axes.plot(*point, "o", color=kind[1], label=f"this package, {kind[0]}")
-            if run["choosing_seconds"] or arm == "default":
-                axes.annotate(
-                    backbone_title(run), point, (0, 6), textcoords="offset points", **_LABEL
-                )
-        axes.set(title=name.capitalize(), xscale="log", xlim=(0.5, 45), xlabel="ms for one image")
+            else:
+                kind = ("auto", "#1f6fb2") if run["choosing_seconds"] else ("by hand", "#8a949e")
+                axes.plot(*point, "o", color=kind[1], label=f"this package, {kind[0]}")
+            offset = 0, 6 if arm in ("default", "auto", "fast") else -12
+            axes.annotate(backbone_title(run), point, offset, textcoords="offset points", **_LABEL)
+        axes.set(title=name.capitalize(), xscale="log", xlim=(0.3, 70), xlabel="ms for one image")
         axes.set_xticks([1, 2, 4, 8, 16], ["1", "2", "4", "8", "16"])
         axes.margins(y=0.15)
         axes.spines[["top", "right"]].set_visible(False)
