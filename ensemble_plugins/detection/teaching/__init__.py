@@ -5,6 +5,7 @@ from ensemble_plugins.detection.teaching.config import (
     TRAINING_ONLY,
     WHOLE_SIZE,
     is_taught,
+    kind_of,
     student_of,
     taught,
 )
@@ -16,6 +17,7 @@ __all__ = [
     "WHOLE_SIZE",
     "detector_teacher",
     "is_taught",
+    "kind_of",
     "student_of",
     "taught",
 ]

@@ -13,8 +13,13 @@ _MEMBERS = ("members", "member_weight")
 _OWN_KEYS = ("type", "student", "teachers", *_SETTINGS, *_MEMBERS)
 
 
+def kind_of(node: Mapping[str, Any]) -> str:
+    """Return a component's ``type``, without mmdet's scope."""
+    return str(node.get("type")).removeprefix("mmdet.")
+
+
 def is_taught(model: Mapping[str, Any]) -> bool:
-    return str(model.get("type")).removeprefix("mmdet.") == "TaughtDetector"
+    return kind_of(model) == "TaughtDetector"
 
 
 def student_of(model: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 
 from ensemble_plugins.app.engine.config.editing import nested_dicts
+from ensemble_plugins.detection.teaching import kind_of
 
 _OWN_TEACHER = (
     "builds its teacher from another config file: take its student's config, and add --teacher"
@@ -29,7 +30,7 @@ _UNSUPPORTED = {
 
 def check_family(model: Mapping[str, Any]) -> None:
     for node in nested_dicts(model):
-        kind = str(node.get("type")).removeprefix("mmdet.")
+        kind = kind_of(node)
         if "tracker" in node:
             raise ValueError(f"{kind} tracks objects in videos: take its detector's config")
         if kind == "MultiInstanceBBoxHead" and (node.get("num_classes") or 1) > 1:

@@ -16,7 +16,7 @@ from ensemble_plugins.app.jobs.detection.export import stock
 from ensemble_plugins.app.jobs.detection.from_data import final_limits
 from ensemble_plugins.app.jobs.detection.tiles import drop_tiles
 from ensemble_plugins.detection.heads import STOCK_HEADS
-from ensemble_plugins.detection.teaching import student_of
+from ensemble_plugins.detection.teaching import kind_of, student_of
 from ensemble_plugins.io.progress import say
 from ensemble_plugins.io.rows import read_text
 from ensemble_plugins.io.shipped import mmdet_folder
@@ -52,17 +52,13 @@ _SCHEDULE = {
 }
 
 
-def _kind(node: Any) -> str:
-    return str(node.get("type")).removeprefix("mmdet.")
-
-
 def _reads(config: Config, data: Path) -> bool:
     """Whether the config's data sets can read ``data`` as it stands, with the right classes."""
     datasets = [node for node in loader_nodes(config) if node.get("ann_file")]
     if not all((data / node["ann_file"]).exists() for node in datasets):
         return False
     first = next(iter(datasets), {})
-    if _kind(first) != "CocoDataset" or first.get("metainfo"):
+    if kind_of(first) != "CocoDataset" or first.get("metainfo"):
         return True
     categories = json.loads(read_text(data / first["ann_file"])).get("categories", ())
     return any(node.get("num_classes") == len(categories) for node in nested_dicts(config.model))
@@ -74,16 +70,18 @@ def _steps(loader: Any) -> list[dict[str, Any]]:
     while dataset:
         steps = [*dataset.get("pipeline", ()), *steps]
         dataset = dataset.get("dataset") or next(iter(dataset.get("datasets", ())), None)
-    return [step for step in steps if _kind(step) != "AddUnlabelled"]
+    return [step for step in steps if kind_of(step) != "AddUnlabelled"]
 
 
 def _pipelines(config: dict[str, Any], source: str) -> tuple[list[Any], list[Any]]:
     """Return the training pipeline of the last epochs, which mixes no images, and the test's."""
-    hooks = {_kind(hook): hook for hook in config.get("custom_hooks") or ()}
+    hooks = {kind_of(hook): hook for hook in config.get("custom_hooks") or ()}
     train = hooks.get("PipelineSwitchHook", {}).get("switch_pipeline")
     skipped = (*_MIXING, *["RandomAffine"] * ("YOLOXModeSwitchHook" in hooks))
-    train = [s for s in train or _steps(config.get("train_dataloader")) if _kind(s) not in skipped]
-    test = [s for s in _steps(config.get("test_dataloader")) if _kind(s) != "LoadAnnotations"]
+    train = [
+        s for s in train or _steps(config.get("train_dataloader")) if kind_of(s) not in skipped
+    ]
+    test = [s for s in _steps(config.get("test_dataloader")) if kind_of(s) != "LoadAnnotations"]
     if not test:
         raise ValueError(f"{source} has no test pipeline: give a config with a test_dataloader")
     if any(step.get("with_mask") or step.get("with_seg") for step in train):
@@ -143,7 +141,7 @@ def _check_start(given: dict[str, Any], source: Path) -> None:
     """Speak up where a config has no detector's weights to fine-tune."""
     backbone = student_of(given["model"]).get("backbone") or {}
     starts = nested_dicts(backbone.get("init_cfg"))
-    if backbone.get("pretrained") or any(_kind(start) == "Pretrained" for start in starts):
+    if backbone.get("pretrained") or any(kind_of(start) == "Pretrained" for start in starts):
         return say(f"{source.name} has no published weights, so only its backbone is pretrained")
     advice = "pass --cfg-options load_from=FILE, or load_from=None to start from random weights"
     if source.is_relative_to(mmdet_folder("configs")):
@@ -171,12 +169,14 @@ def _fine_tuning(given: dict[str, Any], source: str) -> Config:
         "test_evaluator": {"type": "CocoFolderMetric"},
         "test_cfg": {"type": "TestLoop"},
         "custom_hooks": [
-            hook for hook in given.get("custom_hooks") or () if _kind(hook) not in _SCHEDULED_HOOKS
+            hook
+            for hook in given.get("custom_hooks") or ()
+            if kind_of(hook) not in _SCHEDULED_HOOKS
         ],
     }
-    if _kind(student_of(model).get("backbone") or {}) == "ResNeSt":
+    if kind_of(student_of(model).get("backbone") or {}) == "ResNeSt":
         settings["train_dataloader"]["drop_last"] = True  # its attention cannot normalise one image
-    if _kind(student_of(model)) in _MIXED_PRECISION:
+    if kind_of(student_of(model)) in _MIXED_PRECISION:
         settings["amp"] = "auto"
     settings["optim_wrapper"]["paramwise_cfg"] = given.get("optim_wrapper", {}).get("paramwise_cfg")
     return Config(settings | {key: given[key] for key in _KEPT if key in given})
@@ -200,7 +200,7 @@ def fine_tuned(config: Config, data: Path, options: Collection[str]) -> Config:
 def set_baseline(config: Config) -> None:
     """Make the baseline the stock detector, and give a config that is stock a teacher to judge."""
     head = config.model.get("bbox_head")
-    stock_head = isinstance(head, dict) and STOCK_HEADS.get(_kind(head))
+    stock_head = isinstance(head, dict) and STOCK_HEADS.get(kind_of(head))
     own = config.get("baseline") or {}
     if stock_head and not own:
         own = {"model": {"bbox_head": {"type": stock_head, "grid": DELETE}}}

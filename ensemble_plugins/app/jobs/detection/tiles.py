@@ -16,7 +16,7 @@ from ensemble_plugins.app.jobs.detection.from_data import (
     stage_records,
     useful_side,
 )
-from ensemble_plugins.detection.teaching import is_taught, student_of
+from ensemble_plugins.detection.teaching import is_taught, kind_of, student_of
 from ensemble_plugins.io.progress import say
 
 _SIZING = {"Resize", "Pad"}
@@ -24,10 +24,6 @@ _FINDABLE = 10  # pixels, of the median object in the class with the smallest
 _LEAST_GAIN = 1.5  # in scale, for which tiles are worth their time
 _TILE, _LEAST_OVERLAP = 384, 48
 _LONGEST = 6144  # a square image of that side takes 450 MB in float32
-
-
-def _kind(step: dict[str, Any]) -> str:
-    return str(step["type"]).removeprefix("mmdet.")
 
 
 def _pipeline(config: Any, stage: str) -> list[dict[str, Any]]:
@@ -39,7 +35,7 @@ def _predict_in_tiles(config: Config, size: int, overlap: int, scale: Any) -> No
     config.model.tiles = {"type": detector.type, "size": size, "overlap": overlap}
     detector.type = "TiledDetector"
     if scale and (steps := _pipeline(config, "test")):
-        others = (step for step in steps[1:] if _kind(step) not in _SIZING)
+        others = (step for step in steps[1:] if kind_of(step) not in _SIZING)
         steps[1:] = [{"type": "Resize", "scale": scale, "keep_ratio": True}, *others]
         if len(resizing_steps(config, "test")) > 1:
             raise ValueError("a second resizing would undo the tiles: set tta_pipeline=None")
@@ -52,10 +48,10 @@ def drop_tiles(model: dict[str, Any], stored: dict[str, Any]) -> None:
     model["type"] = tiles["type"]
     for node in nested_dicts([stored.get("train_dataloader"), stored.get("test_dataloader")]):
         if steps := node.get("pipeline"):
-            node["pipeline"] = [step for step in steps if _kind(step) != "ObjectWindow"]
+            node["pipeline"] = [step for step in steps if kind_of(step) != "ObjectWindow"]
     for step in resizing_steps(stored, "test"):
         step["scale"] = tiles["size"], tiles["size"]
-    if "Pad" not in map(_kind, steps := _pipeline(stored, "test")):
+    if "Pad" not in map(kind_of, steps := _pipeline(stored, "test")):
         steps.insert(-1, {"type": "Pad", "size_divisor": 32})
 
 
@@ -101,9 +97,9 @@ def fill_tiles(config: Config, trained: Checkpoint | None) -> None:
 
 def _train_on_windows(config: Config) -> None:
     training, tested = (_pipeline(config, stage) for stage in ("train", "test"))
-    loads = [place for place, step in enumerate(training) if _kind(step) == "LoadAnnotations"]
+    loads = [place for place, step in enumerate(training) if kind_of(step) == "LoadAnnotations"]
     # CenterNet's and CornerNet's tests pad an image in ways that their heads must know of.
-    if not loads or not {*map(_kind, tested[1:-1])} <= {*_SIZING, "LoadAnnotations"}:
+    if not loads or not {*map(kind_of, tested[1:-1])} <= {*_SIZING, "LoadAnnotations"}:
         return
     if plan := _plan(config):
         side, size, overlap = plan

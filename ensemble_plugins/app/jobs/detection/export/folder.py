@@ -13,6 +13,7 @@ from ensemble_plugins.app.engine.checkpoints.checkpoint import (
     config_text,
 )
 from ensemble_plugins.app.engine.config.editing import nested_dicts
+from ensemble_plugins.detection.teaching import kind_of
 from ensemble_plugins.io.weights import write_weights
 
 WEIGHTS = "model.pth"
@@ -48,7 +49,7 @@ def _source(name: str) -> str:
 
 def _code_for(model: dict[str, Any]) -> dict[str, str]:
     """Return the text of each file that the model needs, in the order of import."""
-    kinds = {str(node.get("type")).removeprefix("mmdet.") for node in nested_dicts(model)}
+    kinds = {kind_of(node) for node in nested_dicts(model)}
     files = {f"{_OPS}.py": _source("detection/host/mmcv_ops") + "\n\nprovide()\n"}
     if "TimmBackbone" in kinds:
         files[f"{_TIMM}.py"] = _source("detection/backbone")

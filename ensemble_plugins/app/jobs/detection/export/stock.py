@@ -19,7 +19,7 @@ from ensemble_plugins.app.engine.config.editing import nested_dicts
 from ensemble_plugins.app.jobs.detection.families import check_family
 from ensemble_plugins.detection.data import as_float32, naming_shape, with_image
 from ensemble_plugins.detection.heads import STOCK_HEADS
-from ensemble_plugins.detection.teaching import TRAINING_ONLY, student_of
+from ensemble_plugins.detection.teaching import TRAINING_ONLY, kind_of, student_of
 
 VISUALIZER = {
     "type": "DetLocalVisualizer",
@@ -70,23 +70,19 @@ def model_config(checkpoint: Checkpoint) -> dict[str, Any]:
     return model
 
 
-def _is(node: dict[str, Any], name: str) -> bool:
-    return str(node.get("type")).removeprefix("mmdet.") == name
-
-
 def stock_config(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return a config for inference that names nothing of this package."""
     model = model_config(checkpoint)
     for node in nested_dicts(model):
-        if stock := STOCK_HEADS.get(str(node.get("type")).removeprefix("mmdet.")):
+        if stock := STOCK_HEADS.get(kind_of(node)):
             node["type"] = stock
             node.pop("grid", None)
-        if _is(node, "GridDetector"):
+        if kind_of(node) == "GridDetector":
             node["type"] = "SingleStageDetector"
             model.pop("parts", None)  # beside `tiles`, if the detector has them
             node.pop("parts", None)
         if steps := node.get("batch_augments"):
-            node["batch_augments"] = [s for s in steps if not _is(s, "BatchOccluders")] or None
+            node["batch_augments"] = [s for s in steps if kind_of(s) != "BatchOccluders"] or None
     loader = copy.deepcopy(checkpoint.config.get("test_dataloader"))
     steps = next((node["pipeline"] for node in nested_dicts(loader) if "pipeline" in node), None)
     if steps is None:
