@@ -37,6 +37,7 @@ class Blobs(BaseDetector):
 
 @pytest.mark.parametrize("shape", [(300, 420), (40, 1000), (90, 90)])
 def test_every_object_is_found_once_and_whole(monkeypatch, shape):
+    register_all_modules()
     monkeypatch.setitem(MODELS.module_dict, "Blobs", Blobs)
     tiles = {"type": "Blobs", "size": 96, "overlap": 24}
     detector = MODELS.build({"type": "TiledDetector", "tiles": tiles})
