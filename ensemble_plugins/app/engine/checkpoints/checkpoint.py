@@ -3,6 +3,7 @@
 import ast
 import copy
 import pprint
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -55,6 +56,14 @@ def config_text(config: dict[str, Any]) -> str:
 
 # While it trains, DDQ gives its decoder a second name for some layers of its head.
 _ALIASES = "decoder.aux_reg_branches."
+
+
+def without(weights: dict[str, Tensor], unwanted: Callable[[str], bool]) -> dict[str, Tensor]:
+    """Return a copy that lacks some of the weights, and keeps the layers' version numbers."""
+    kept = copy.copy(weights)
+    for key in filter(unwanted, weights):
+        del kept[key]
+    return kept
 
 
 @dataclass
@@ -138,11 +147,9 @@ class Checkpoint:
     def load_into(self, model: nn.Module, state_dict: dict[str, Tensor] | None = None) -> None:
         """Load the weights, refusing any that are missing, left over, misshapen or not finite."""
         by_design = non_finite(dict(model.named_buffers()))  # such as a mask
-        weights = copy.copy(self.state_dict if state_dict is None else state_dict)
-        for key in [key for key in weights if key.startswith(_ALIASES)]:
-            del weights[key]
+        weights = self.state_dict if state_dict is None else state_dict
         try:
-            model.load_state_dict(weights)
+            model.load_state_dict(without(weights, lambda key: key.startswith(_ALIASES)))
         except RuntimeError as error:
             reason = str(error).splitlines()[-1].strip()[:200]
             raise ValueError(

@@ -14,7 +14,7 @@ from mmengine.dataset import pseudo_collate
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from ensemble_plugins.app.engine.checkpoints.checkpoint import Checkpoint
+from ensemble_plugins.app.engine.checkpoints.checkpoint import Checkpoint, without
 from ensemble_plugins.app.engine.config.editing import nested_dicts
 from ensemble_plugins.app.jobs.detection.families import check_family
 from ensemble_plugins.detection.data import as_float32, naming_shape, with_image
@@ -110,17 +110,12 @@ def stock_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _student_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    weights = copy.copy(checkpoint.state_dict)  # keeps the layers' version numbers
-    for key in [key for key in weights if key.startswith(TRAINING_ONLY)]:
-        del weights[key]
-    return weights
+    return without(checkpoint.state_dict, lambda key: key.startswith(TRAINING_ONLY))
 
 
 def stock_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
     weights = _student_weights(checkpoint)
-    for key in [key for key in weights if "head.grid." in key or key.startswith("parts.")]:
-        del weights[key]
-    return weights
+    return without(weights, lambda key: "head.grid." in key or key.startswith("parts."))
 
 
 def in_mmdet() -> AbstractContextManager[None]:
