@@ -29,6 +29,7 @@ from ensemble_plugins.detection.heads import (
     GridRTMDetHead,
 )
 from ensemble_plugins.detection.host import channels_last, compiled_ops, loaders, ssd  # noqa: F401
+from ensemble_plugins.detection.muon import ConvMuon
 from ensemble_plugins.detection.teaching.detector import TaughtDetector
 from ensemble_plugins.detection.teaching.unlabelled import AddUnlabelled
 from ensemble_plugins.detection.tiled import TiledDetector
@@ -39,6 +40,7 @@ __all__ = [
     "BatchOccluders",
     "CocoFolderDataset",
     "CocoFolderMetric",
+    "ConvMuon",
     "FDDBDataset",
     "FDDBMetric",
     "GridATSSHead",
