@@ -1,8 +1,7 @@
-"""The default recipe on scikit-image's faces, pasted on its photographs. Downloads the teacher."""
+"""The default recipe on scikit-image's faces, pasted on its photographs. Downloads nothing."""
 
-_base_ = "./taught_atss.py"
+_base_ = "./atss.py"
 demo_data = True
-rivals = None
 
 model = dict(backbone=dict(model_name="test_resnet", pretrained=False, frozen_stride=0))
 metric = "tpr@0.1fppi"
@@ -12,4 +11,5 @@ _base_.test_dataloader.dataset.pipeline[1].scale = (128, 128)
 _base_.test_dataloader.dataset.pipeline[2].meta_keys = (*_base_.meta_keys, "ellipses")
 test_evaluator = dict(type="FDDBMetric")
 train_cfg = dict(max_epochs=5)
-optim_wrapper = dict(optimizer=dict(lr=3e-3))
+optim_wrapper = dict(paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=1))))  # untrained
+baseline = dict(optim_wrapper=dict(optimizer=dict(lr=3e-3)))

@@ -1,9 +1,6 @@
-"""ATSS with members and a long schedule, on EfficientNet-B0 or any --model, for your boxes."""
+"""The default detector with members, which `compare` judges against the same without them."""
 
-_base_ = "./taught_atss.py"
+_base_ = "./atss.py"
 
-teachers = None
-model = dict(members=16, backbone=dict(model_name="efficientnet_b0.ra_in1k"))
-baseline = dict(model=dict(members="_delete_"))
-rivals = None
-from_data = dict(epochs=64)
+model = dict(members=16)
+baseline = dict(_delete_=True, model=dict(members="_delete_"))
