@@ -4,7 +4,10 @@ The set's own 63 validation photos are too few to choose by.
 """
 
 _base_ = "../../configs/detection/ensemble_atss.py"
-model = dict(backbone=dict(model_name="mobilenetv4_conv_small.e2400_r224_in1k"))
+model = dict(
+    backbone=dict(model_name="mobilenetv4_conv_small.e2400_r224_in1k"),
+    test_cfg=dict(score_thr=0.02),
+)
 train_dataloader = dict(dataset=dict(indices=[n for n in range(511) if n % 4]))
 test_dataloader = dict(dataset=dict(split="trainval", indices=list(range(0, 511, 4))))
 

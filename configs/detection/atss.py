@@ -2,7 +2,7 @@
 
 _base_ = "../_base_/atss.py"
 
-model = dict(backbone=dict(model_name="efficientnet_b0.ra_in1k"), test_cfg=dict(score_thr=0.02))
+model = dict(backbone=dict(model_name="efficientnet_b0.ra_in1k"))
 from_data = dict(epochs=48)
 optim_wrapper = dict(
     optimizer=dict(_delete_=True, type="ConvMuon", lr=2e-3, weight_decay=0.01),
