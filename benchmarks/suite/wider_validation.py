@@ -3,6 +3,7 @@
 The set's own 63 validation photos are too few to choose by.
 """
 
+# mypy: disable-error-code="attr-defined"
 _base_ = "../../configs/detection/ensemble_atss.py"
 model = dict(backbone=dict(model_name="mobilenetv4_conv_small.e2400_r224_in1k"))
 train_dataloader = dict(dataset=dict(indices=[n for n in range(511) if n % 4]))
