@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
+from ensemble_plugins.core.bfloat16 import has_bfloat16
+
 _POLYNOMIAL = 3.4445, -4.775, 2.0315  # of each Newton-Schulz step, as published
 _NARROWEST = 4  # outputs or inputs of a layer that counts as a matrix
 _ADAMW_STEP = 0.2  # the root mean square of AdamW's usual step, which lets both share a rate
@@ -23,11 +25,7 @@ def _orthogonal(matrices: Tensor) -> Tensor:
     """Return a stack of matrices with their singular values brought near to 1."""
     from timm.optim.muon import zeropower_via_newtonschulz
 
-    if matrices.is_cuda:
-        is_fast = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        is_fast = matrices.is_cpu and torch.cpu._is_avx512_bf16_supported()
-    dtype = torch.bfloat16 if is_fast else torch.float32
+    dtype = torch.bfloat16 if has_bfloat16(matrices.device.type) else torch.float32
     return zeropower_via_newtonschulz(matrices, 5, [_POLYNOMIAL], dtype=dtype)
 
 

@@ -9,6 +9,7 @@ from mmdet.registry import MODELS
 from mmengine.structures import InstanceData
 from torch import Tensor
 
+from ensemble_plugins.core.bfloat16 import has_bfloat16
 from ensemble_plugins.core.checks import check_count, check_weight
 from ensemble_plugins.detection.acf import shapes
 from ensemble_plugins.detection.acf.channels import ChannelSampler
@@ -100,7 +101,7 @@ class ACFDetector(BaseDetector):
 
     def scan(self, pyramid: Pyramid) -> Tensor:
         """Return the scores of the pyramid's windows, ``(templates, rows, columns)``."""
-        fast = pyramid.canvas.is_cpu and torch.cpu._is_avx512_bf16_supported()
+        fast = pyramid.canvas.is_cpu and has_bfloat16("cpu")
         with torch.autocast("cpu", torch.bfloat16, enabled=fast and self.search.bfloat16):
             return self._forward(pyramid.canvas)[0]
 

@@ -10,6 +10,8 @@ from mmengine.device import get_device
 from mmengine.optim import OptimWrapper
 from mmengine.registry import OPTIM_WRAPPERS
 
+from ensemble_plugins.core.bfloat16 import has_bfloat16
+
 
 @OPTIM_WRAPPERS.register_module()
 class BFloat16OptimWrapper(OptimWrapper):
@@ -30,15 +32,15 @@ def optim_wrapper_type(config: Config, device: str) -> str | None:
     if amp not in (True, False, "auto"):
         raise ValueError(f'amp must be True, False or "auto", got {amp!r}')
     if amp == "auto":
-        amp = kind == "cuda" or (kind == "cpu" and torch.cpu._is_avx512_bf16_supported())
+        amp = kind == "cuda" or has_bfloat16(kind)
     stated = config.optim_wrapper.get("type")
     if not amp:
         return stated
     if kind == "cuda" and stated != "AmpOptimWrapper":  # which may have settings of its own
-        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        in_bfloat16 = has_bfloat16(kind)
     else:
-        has_bfloat16 = kind == "cpu"
-    return BFloat16OptimWrapper.__name__ if has_bfloat16 else "AmpOptimWrapper"
+        in_bfloat16 = kind == "cpu"
+    return BFloat16OptimWrapper.__name__ if in_bfloat16 else "AmpOptimWrapper"
 
 
 def training_precision(config: Config, device: str) -> torch.autocast:

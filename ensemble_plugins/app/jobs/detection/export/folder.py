@@ -21,7 +21,7 @@ _SOURCES = Path(ensemble_plugins.__file__).parent
 _OPS, _TIMM, _ACF = "mmcv_lite_ops", "timm_backbone", "acf_detector"
 _TILED = "tiled_detector"
 _ACF_MODULES = {
-    "core": ("checks", "grid"),
+    "core": ("bfloat16", "checks", "grid"),
     "detection/acf": (
         *("channels", "detector", "loss", "network"),
         *("pyramid", "refiner", "shapes", "templates"),
