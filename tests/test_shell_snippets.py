@@ -52,7 +52,7 @@ SHORT = {
     "detection/acf_demo": WINDOWS,
     "detection/acf_grid_fddb": f"{WINDOWS} test_cfg.shares=[]",
     "detection/grid_retinanet_coco": f"{BOXES} train_dataloader.dataset.pipeline.2.scale=(64,64)",
-    "detection/atss": BOXES.replace(" rivals=None", ""),
+    "detection/gfl": BOXES.replace(" rivals=None", ""),
     "detection/taught_atss": f"{BOXES} teachers=None",
 }
 XML = """<annotation><object><name>cell</name>

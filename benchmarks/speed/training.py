@@ -15,6 +15,7 @@ from timing import Bench, Rows, Work, row
 from torch import Tensor, nn
 
 import ensemble_plugins.detection  # noqa: F401 - registers the grid heads
+from ensemble_plugins.app.engine.config.loading import load_config
 from ensemble_plugins.classification import EnsembleTask, wrap
 from ensemble_plugins.retrieval import BIEREmbedder, BIERLoss, MultiDepthTrunk, SplitHeadLoss
 
@@ -79,10 +80,24 @@ def retinanet(bench: Bench, head: str) -> Any:
     return detector.to(bench.device)
 
 
-def detector_step(bench: Bench, head: str) -> Work:
+def default_detector(bench: Bench, addition: str | None) -> Any:
+    """Return the detector of ``detection/gfl``, for 80 classes."""
+    register_all_modules()
+    model = load_config("detection/gfl", ["model.backbone.pretrained=False"]).model
+    model.neck.in_channels, model.bbox_head.num_classes = [40, 112, 320], 80
+    if addition == REDRAWN:
+        model.update(type="TaughtDetector", student={"type": model.type}, members=16)
+    elif addition:
+        model.bbox_head.type = addition
+    detector = MODELS.build(model)
+    detector.init_weights()
+    return detector.to(bench.device)
+
+
+def detector_step(bench: Bench, kind: Any, build: Callable[..., Any] = retinanet) -> Work:
     from mmdet.testing import demo_mm_inputs  # needs the ops that the plugin supplies
 
-    detector, side = retinanet(bench, head), 64 if bench.small else 384
+    detector, side = build(bench, kind), 64 if bench.small else 384
     batch = demo_mm_inputs(2, [[3, side, side]] * 2, num_items=[7, 7], num_classes=80)
     batch = detector.data_preprocessor(batch, training=True)
     return _step(
@@ -104,6 +119,7 @@ def steps(bench: Bench) -> Rows:
         ("ResNet-18, 10,000 classes", partial(classifier_step, classes=10_000), losses[:2]),
         ("ResNet-18 embedder", embedder_step, losses),
         ("RetinaNet", detector_step, ["RetinaHead", "GridRetinaHead"]),
+        ("GFL", partial(detector_step, build=default_detector), [None, REDRAWN, "GridGFLHead"]),
     ]
     for name, build, kinds in jobs:
         builders = [partial(build, bench, kind) for kind in kinds]

@@ -1,6 +1,6 @@
 """The default recipe on scikit-image's faces, pasted on its photographs. Downloads nothing."""
 
-_base_ = "./atss.py"
+_base_ = "./gfl.py"
 demo_data = True
 
 model = dict(backbone=dict(model_name="test_resnet", pretrained=False, frozen_stride=0))

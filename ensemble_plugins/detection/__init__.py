@@ -25,6 +25,7 @@ from ensemble_plugins.detection.heads import (
     GridATSSHead,
     GridDetector,
     GridFCOSHead,
+    GridGFLHead,
     GridRetinaHead,
     GridRTMDetHead,
 )
@@ -46,6 +47,7 @@ __all__ = [
     "GridATSSHead",
     "GridDetector",
     "GridFCOSHead",
+    "GridGFLHead",
     "GridRTMDetHead",
     "GridRetinaHead",
     "ObjectWindow",

@@ -90,7 +90,7 @@ def test_each_shipped_config_is_listed_and_differs_from_its_baseline(cli, name):
     config = load_config(name)
     if config.job == "detection":
         set_baseline(config)
-    by_optimiser = name in ("detection/atss", "detection/demo")
+    by_optimiser = name in ("detection/gfl", "detection/demo")
     keys = ("optim_wrapper",) if by_optimiser else ("model", "merge", "teachers")
     assert any(baseline_of(config).get(key) != config.get(key) for key in keys)
     assert name in cli("configs")

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from mmdet.models.dense_heads import ATSSHead, FCOSHead, RetinaHead, RTMDetSepBNHead
+from mmdet.models.dense_heads import ATSSHead, FCOSHead, GFLHead, RetinaHead, RTMDetSepBNHead
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from mmdet.registry import MODELS
 from torch import Tensor, nn
@@ -65,6 +65,13 @@ class GridATSSHead(GridHead, ATSSHead):
     """``ATSSHead`` with its own arguments, and ``grid``, a dict of grid loss's settings."""
 
     classifier_name = "atss_cls"
+
+
+@MODELS.register_module()
+class GridGFLHead(GridHead, GFLHead):
+    """``GFLHead`` with its own arguments, and ``grid``, a dict of grid loss's settings."""
+
+    classifier_name = "gfl_cls"
 
 
 @MODELS.register_module()

@@ -14,6 +14,7 @@ JOB = DetectionJob()
 BASES = {
     "GridRetinaHead": "retinanet/retinanet_r50_fpn_1x_coco.py",
     "GridFCOSHead": "fcos/fcos_r50-caffe_fpn_gn-head_1x_coco.py",
+    "GridGFLHead": "gfl/gfl_r50_fpn_1x_coco.py",
     "GridATSSHead": "atss/atss_r50_fpn_1x_coco.py",
     "GridRTMDetHead": "rtmdet/rtmdet_tiny_8xb32-300e_coco.py",
 }

@@ -16,7 +16,7 @@ from ensemble_plugins.app.engine.checkpoints.checkpoint import Checkpoint
 from ensemble_plugins.app.jobs.detection.from_data import scale_of
 from tests.app.jobs.detection.test_fine_tuning import RTMDET, SMALL, configured, write_voc  # noqa: F401
 
-DEFAULT = "detection/taught_atss"
+DEFAULT = "detection/gfl"
 STRIP = (5000, 250), [("a", x, 100, x + 15, 115) for x in range(100, 5000, 700)]
 
 
@@ -92,7 +92,7 @@ def test_tiles_go_from_training_into_a_test_and_an_export(cli, write_voc, python
     cli("export", "run/final.pth", "export")
     small = write_voc(Path("small"))
     for start in "run/final.pth", "export/model.pth":  # new data decides anew
-        assert configured(start, small).model.type == "ATSS"
+        assert configured(start, small).model.type == "GFL"
         assert (
             configured(start, data[1]).train_dataloader.dataset.pipeline[2]["type"]
             == "ObjectWindow"

@@ -153,11 +153,15 @@ class Detect(nn.Module):
         outputs = self.detector(pixels)
         priors = head.prior_generator.grid_priors([m.shape[2:] for m in outputs[0]], device="cpu")
         levels = []
-        for places, *maps in zip(priors, *outputs, strict=True):
+        strides = head.prior_generator.strides
+        for places, (stride, _), *maps in zip(priors, strides, *outputs, strict=True):
             logits, offsets, *centreness = (each[0].permute(1, 2, 0).flatten() for each in maps)
             logits, pairs = _best(logits, most)
             scores, rows = logits.sigmoid(), pairs // head.cls_out_channels
-            boxes = head.bbox_coder.decode(places[rows], offsets.view(-1, 4)[rows])
+            places, offsets = places[rows], offsets.view(places.shape[0], -1)[rows]
+            if hasattr(head, "integral"):  # GFL gives a distribution over each side's distance
+                places, offsets = head.anchor_center(places), head.integral(offsets) * stride
+            boxes = head.bbox_coder.decode(places, offsets)
             final = scores * centreness[0][rows].sigmoid() if centreness else scores
             levels.append((boxes, scores, final, pairs - rows * head.cls_out_channels))
         return [torch.cat(column) for column in zip(*levels, strict=True)]

@@ -22,6 +22,7 @@ PAD = {"type": "Pad", "size": (128, 128), "pad_val": {"img": (104, 116, 124)}}  
 HEADS = {
     "GridRetinaHead": ("retinanet/retinanet_r50_fpn_1x_coco.py", [FIT]),
     "GridFCOSHead": ("fcos/fcos_r50-caffe_fpn_gn-head_1x_coco.py", [FIT]),
+    "GridGFLHead": ("gfl/gfl_r50_fpn_1x_coco.py", [FIT]),
     "GridATSSHead": ("atss/atss_r50_fpn_1x_coco.py", [FIT]),
     "GridRTMDetHead": ("rtmdet/rtmdet_tiny_8xb32-300e_coco.py", [FIT | {"scale": (128, 128)}, PAD]),
 }
