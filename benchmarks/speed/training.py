@@ -89,9 +89,7 @@ def default_detector(bench: Bench, addition: str | None) -> Any:
         model.update(type="TaughtDetector", student={"type": model.type}, members=16)
     elif addition:
         model.bbox_head.type = addition
-    detector = MODELS.build(model)
-    detector.init_weights()
-    return detector.to(bench.device)
+    return MODELS.build(model).to(bench.device)
 
 
 def detector_step(bench: Bench, kind: Any, build: Callable[..., Any] = retinanet) -> Work:
