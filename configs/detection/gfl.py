@@ -7,12 +7,11 @@ model = dict(
     backbone=dict(model_name="efficientnet_b0.ra_in1k"),
     bbox_head=dict(
         type="GFLHead",
-        anchor_generator=dict(scales=[6]),
         bbox_coder=dict(_delete_=True, type="DistancePointBBoxCoder"),
         loss_cls=dict(type="QualityFocalLoss"),
     ),
 )
-from_data = dict(epochs=48)
+from_data = dict(epochs=56)
 # A schedule this long overfits without these two and the weight decay.
 _base_.train_dataloader.dataset.pipeline[2].ratio_range = (0.6, 1.4)
 _base_.train_dataloader.dataset.pipeline.insert(4, dict(type="YOLOXHSVRandomAug"))
@@ -21,4 +20,4 @@ optim_wrapper = dict(
     paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=0.25))),
 )
 # AdamW at its own best rates, for about the same time.
-baseline = dict(_delete_=True, optim_wrapper=_base_.optim_wrapper, from_data=dict(epochs=54))
+baseline = dict(_delete_=True, optim_wrapper=_base_.optim_wrapper, from_data=dict(epochs=63))
