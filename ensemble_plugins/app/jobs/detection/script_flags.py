@@ -9,9 +9,9 @@ from ensemble_plugins.app.engine.config.editing import nested_dicts
 from ensemble_plugins.app.jobs.detection.export.stock import META_KEYS
 from ensemble_plugins.io.atomic import require_unused
 
-_FUSION = {
+_FUSION = {  # with no cap, since each view has the detector's own
     "type": "DetTTAModel",
-    "tta_cfg": {"nms": {"type": "nms", "iou_threshold": 0.5}, "max_per_img": 100},
+    "tta_cfg": {"nms": {"type": "nms", "iou_threshold": 0.5}, "max_per_img": None},
 }
 
 

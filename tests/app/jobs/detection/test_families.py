@@ -73,7 +73,7 @@ def test_mmdets_own_flags_are_taken(cli, data, monkeypatch):
     )
     (predicted,) = cli.lines("predict", "run/final.pth", "data/test/3.jpg")
     torch.testing.assert_close(plain, torch.tensor([d["box"] for d in predicted["detections"]]))
-    assert not torch.equal(plain, mirrored)
+    assert len(mirrored) > len(plain) == 100  # the cap is on each view
 
 
 def test_yolox_merges_on_data(cli, data):

@@ -69,11 +69,12 @@ def test_mmdets_inferencer_reads_our_checkpoint(model, image):
     assert inferencer(str(image))["predictions"][0]["scores"]
 
 
-def test_mmdets_own_trainer_follows_the_grid_loss_and_a_teacher(cli, python, model):
+def test_mmdets_own_trainer_follows_the_grid_loss_a_teacher_and_muon(cli, python, model):
     config = load_config("detection/grid_demo", ["train_cfg.max_epochs=1"])
     config.train_dataloader.dataset.indices = config.test_dataloader.dataset.indices = 16
     set_data_root(config, model.parent / "data")
     config.model.update(type="TaughtDetector", student={"type": "RetinaNet"}, teachers=[str(model)])
+    config.optim_wrapper.optimizer = {"type": "ConvMuon", "lr": 2e-3}
     config.dump("config.py")
     offsets = []
     for weight in (0, 1):
