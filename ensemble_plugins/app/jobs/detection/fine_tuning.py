@@ -29,9 +29,11 @@ _KEPT = (
     *("tiles", "validate", "visualizer"),
 )
 _SCHEDULED_HOOKS = ("EMAHook", "PipelineSwitchHook", "SyncNormHook", "YOLOXModeSwitchHook")
+_LAYOUT_HOOK = "ChannelsLastHook"  # the only hook that a checkpoint may name
 _MIXING = ("Mosaic", "MixUp")
 _DATA_KEYS = ("ann_file", "data_prefix", "metainfo")
 _LARGEST_BATCH = 8
+_DENSE_RATE = 4  # times the backbone's. It is measured for neither a second stage nor a transformer
 # Other detectors have losses or matchers that autocast refuses, or that need float32.
 _MIXED_PRECISION = (
     *("ATSS", "CascadeRCNN", "FasterRCNN", "FCOS", "GFL", "RetinaNet", "RTMDet"),
@@ -118,8 +120,10 @@ def _stored(path: str) -> dict[str, Any]:
     train, test = stored_pipelines(stored, checkpoint)
     batch = checkpoint.config.get("train_dataloader", {}).get("batch_size", _LARGEST_BATCH)
     groups = checkpoint.config.get("optim_wrapper", {}).get("paramwise_cfg")
+    hooks = map(kind_of, stored.get("custom_hooks") or ())
     return {
         "model": model,
+        "custom_hooks": [{"type": _LAYOUT_HOOK}] if _LAYOUT_HOOK in hooks else [],
         "train_dataloader": {"batch_size": batch, "dataset": {"pipeline": train}},
         "test_dataloader": {"dataset": {"pipeline": test}},
         "optim_wrapper": {"paramwise_cfg": groups or {"bypass_duplicate": True}},
@@ -147,6 +151,17 @@ def _check_start(given: dict[str, Any], source: Path) -> None:
     if source.is_relative_to(mmdet_folder("configs")):
         raise ValueError(f"mmdet has published no weights for {source.name}: {advice}")
     warnings.warn(f"{source.name} names no weights to start from: {advice}", stacklevel=1)
+
+
+def _set_rates(wrapper: dict[str, Any], given: dict[str, Any]) -> None:
+    """Keep the config's groups of weights, and raise the rate of a dense neck and head."""
+    groups, model = given.get("optim_wrapper", {}).get("paramwise_cfg"), student_of(given["model"])
+    if "bbox_head" in model and "decoder" not in model:
+        wrapper["optimizer"]["lr"] *= _DENSE_RATE
+        groups = {"bypass_duplicate": True, **(groups or {})}  # levels may share their weights
+        slower = {"backbone": {"lr_mult": 1 / _DENSE_RATE}}
+        groups["custom_keys"] = slower | groups.get("custom_keys", {})
+    wrapper["paramwise_cfg"] = groups
 
 
 def _fine_tuning(given: dict[str, Any], source: str) -> Config:
@@ -178,7 +193,7 @@ def _fine_tuning(given: dict[str, Any], source: str) -> Config:
         settings["train_dataloader"]["drop_last"] = True  # its attention cannot normalise one image
     if kind_of(student_of(model)) in _MIXED_PRECISION:
         settings["amp"] = "auto"
-    settings["optim_wrapper"]["paramwise_cfg"] = given.get("optim_wrapper", {}).get("paramwise_cfg")
+    _set_rates(settings["optim_wrapper"], given)
     return Config(settings | {key: given[key] for key in _KEPT if key in given})
 
 

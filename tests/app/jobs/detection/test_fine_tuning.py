@@ -123,6 +123,21 @@ def test_a_stock_config_gets_the_data_its_weights_and_a_baseline(tuned, name):
     assert arms["baseline"].model == config.model
 
 
+@pytest.mark.parametrize(
+    ("name", "rate", "backbones_share"),
+    [
+        (RTMDET, 1e-3, 0.25),
+        ("mmdet::faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py", 2.5e-4, 1),
+        ("mmdet::detr/detr_r50_8xb2-150e_coco.py", 2.5e-4, 0.1),
+    ],
+)
+def test_only_a_dense_detectors_head_gets_the_higher_rate(tuned, name, rate, backbones_share):
+    wrapper = JOB.adapt(load_config(name), tuned / "data", []).optim_wrapper
+    groups = (wrapper.paramwise_cfg or {}).get("custom_keys", {})
+    assert wrapper.optimizer.lr == rate
+    assert groups.get("backbone", {"lr_mult": 1})["lr_mult"] == backbones_share
+
+
 def test_a_config_that_reads_the_data_keeps_its_own_recipe(tmp_path):
     (tmp_path / "annotations").mkdir()
     for count, kept in (80, True), (3, False):
@@ -131,6 +146,16 @@ def test_a_config_that_reads_the_data_keeps_its_own_recipe(tmp_path):
             (tmp_path / f"annotations/instances_{part}2017.json").write_text(text)
         config = load_config(RTMDET)
         assert (JOB.adapt(config, tmp_path, []) is config) == kept
+
+
+def test_a_checkpoint_keeps_its_memory_layout_and_no_other_hook(tuned):
+    config = Config(Checkpoint.read(tuned / "coco.pth").config)
+    config.custom_hooks += [{"type": "os.mkdir"}, {"type": "ChannelsLastHook"}]
+    starts = tuned / "coco.pth", write_checkpoint("fast.pth", config)
+    hooks = [
+        JOB.adapt(Config({"load_from": str(p)}), tuned / "data", []).custom_hooks for p in starts
+    ]
+    assert hooks == [[], [{"type": "ChannelsLastHook"}]]
 
 
 def test_a_checkpoint_names_no_code_to_run(cli, tuned):
