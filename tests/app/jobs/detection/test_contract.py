@@ -125,6 +125,8 @@ def shrunk(name):
         widths = first["in_channels"]
         is_one = isinstance(widths, int)
         first["in_channels"] = widths // narrower if is_one else [w // narrower for w in widths]
+    if backbone.get("type") == "TridentResNet":  # mmdet gives its kernels no starting values
+        backbone["init_cfg"] = {"type": "Normal", "layer": ["Conv2d", "TridentConv"], "std": 0.01}
     if backbone.get("type") == "HourglassNet":
         backbone.update(stage_channels=[16] * 6, stage_blocks=[1] * 6, feat_channel=16)
         model["bbox_head"]["in_channels"] = 16
