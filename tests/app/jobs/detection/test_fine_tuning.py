@@ -148,10 +148,10 @@ def test_a_config_that_reads_the_data_keeps_its_own_recipe(tmp_path):
         assert (JOB.adapt(config, tmp_path, []) is config) == kept
 
 
-def test_a_checkpoint_keeps_its_memory_layout_and_no_other_hook(tuned):
+def test_a_checkpoint_keeps_its_memory_layout_and_no_other_hook(tuned, tmp_path):
     config = Config(Checkpoint.read(tuned / "coco.pth").config)
     config.custom_hooks += [{"type": "os.mkdir"}, {"type": "ChannelsLastHook"}]
-    starts = tuned / "coco.pth", write_checkpoint("fast.pth", config)
+    starts = tuned / "coco.pth", write_checkpoint(tmp_path / "fast.pth", config)
     hooks = [
         JOB.adapt(Config({"load_from": str(p)}), tuned / "data", []).custom_hooks for p in starts
     ]
